@@ -1,0 +1,39 @@
+"""What a probe reports, and what the core hands back once it has chosen."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """One way to run a model: a piece of hardware with one tier of kernels."""
+
+    name: str  # what --device matches: "cpu", "xpu:0"
+    tier: str
+    score: int  # the highest wins; the reference has 1, and 0 is chosen only by name
+    memory: int  # bytes free for weights and cache
+    formats: tuple[str, ...]
+    cache_dtypes: tuple[str, ...]
+    batch_invariant: bool = False  # a row's logits never depend on the rest of the batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unavailable:
+    """Why a backend, or with `tier` just one of its tiers, cannot run here."""
+
+    reason: str
+    remedy: str
+    tier: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    contract_version: int
+    devices: tuple[Device, ...] = ()
+    unavailable: tuple[Unavailable, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    device: Device
+    threads: int
+    dtype: str = "auto"  # the least precision that the user accepts for activations

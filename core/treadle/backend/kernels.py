@@ -1,0 +1,96 @@
+"""The implementations that hooks return, and the data that they are called with.
+
+Activations are float32 CPU tensors, indexes are int32, and all are contiguous. A kernel changes
+none of its arguments but the cache, and what it returns belongs to the caller.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from treadle.backend.program import Attention
+from treadle.backend.weights import Weight
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Batch:
+    """The new tokens of several sequences, laid end to end."""
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens], consecutive within a sequence
+    slots: Tensor  # [tokens]: block * block_size + offset, where each token's key and value go
+    starts: Tensor  # [sequences + 1]: sequence i has tokens starts[i] to starts[i + 1]
+    block_tables: Tensor  # [sequences, most blocks], padded with 0
+    logit_rows: Tensor  # the tokens whose logits are wanted, ascending; may be empty
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSpec:
+    layers: int
+    kv_heads: int
+    head_size: int
+    dtype: str
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Draws:
+    """How to draw one token from each row of logits. Every tensor is [rows].
+
+    Weigh tokens by exp(logit / temperature). Drop those under `min_p` times the heaviest or
+    outside the `top_k`, then keep the fewest that hold `top_p` of what is left; ties stay
+    together. Walk them in order of id, and take the one at which `uniform` of their weight is
+    passed. Temperature 0 takes the first of the largest logits.
+    """
+
+    temperature: Tensor
+    top_k: Tensor  # 0 keeps all
+    top_p: Tensor
+    min_p: Tensor
+    uniform: Tensor  # float64 in [0, 1)
+
+
+class WeightLoader(Protocol):
+    def load(self, weight: Weight) -> Any:
+        """Repack the weight and place it on the device. The core never looks inside the result."""
+
+    def rows(self, loaded: Any, indexes: Tensor) -> Tensor:
+        """The dequantized rows at these indexes: an embedding lookup."""
+
+
+class Matmul(Protocol):
+    def __call__(self, activations: Tensor, loaded: Any, /) -> Tensor:
+        """[tokens, columns] times a weight of [rows, columns] gives [tokens, rows]."""
+
+
+class CacheOps(Protocol):
+    @property
+    def block_size(self) -> int:
+        """Tokens in a block."""
+
+    def block_bytes(self, spec: CacheSpec) -> int:
+        """The size of one block, over all layers."""
+
+    def allocate(self, spec: CacheSpec, blocks: int) -> Any:
+        """A cache in the backend's own layout. Slots not yet written may hold anything."""
+
+    def write(self, cache: Any, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        """Store keys and values of [tokens, kv_heads * head_size]."""
+
+    def copy_block(self, cache: Any, source: int, target: int) -> None:
+        """Copy one block onto another, in all layers."""
+
+
+class AttentionKernel(Protocol):
+    def __call__(self, cache: Any, op: Attention, queries: Tensor, batch: Batch, /) -> Tensor:
+        """Queries and result are [tokens, heads * head_size]."""
+
+
+class Step(Protocol):
+    def __call__(self, batch: Batch, /) -> Tensor:
+        """Run the whole program, and return logits of [len(batch.logit_rows), vocabulary]."""
+
+
+class Sampler(Protocol):
+    def __call__(self, logits: Tensor, draws: Draws, /) -> Tensor:
+        """A token for each row; -1 where the row holds NaN or +inf, or nothing but -inf."""

@@ -1,0 +1,78 @@
+"""What a request may ask of the sampler."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from treadle.errors import InvalidRequestError
+
+MAX_CHOICES = 128
+MAX_TOP_LOGPROBS = 20
+_LARGEST_COUNT = 2**31 - 1
+
+# name: (lowest, highest, whole numbers only)
+_RANGES: dict[str, tuple[float, float, bool]] = {
+    "max_tokens": (0, _LARGEST_COUNT, True),
+    "min_tokens": (0, _LARGEST_COUNT, True),
+    "n": (1, MAX_CHOICES, True),
+    "temperature": (0, 100, False),
+    "top_k": (-1, _LARGEST_COUNT, True),
+    "top_p": (0, 1, False),
+    "min_p": (0, 1, False),
+    "presence_penalty": (-2, 2, False),
+    "frequency_penalty": (-2, 2, False),
+    "repetition_penalty": (0.01, 100, False),
+    "seed": (-(2**63), 2**64 - 1, True),
+    "logprobs": (0, MAX_TOP_LOGPROBS, True),
+    "prompt_logprobs": (0, MAX_TOP_LOGPROBS, True),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to continue a prompt. A field left at None takes the model's default."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    n: int = 1
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (lowest, highest, whole) in _RANGES.items():
+            if (value := getattr(self, name)) is not None:
+                _check_range(name, value, lowest, highest, whole)
+        for bias in self.logit_bias.values():
+            _check_range("logit_bias", bias, -100, 100, whole=False)
+        if "" in self.stop_strings:
+            raise InvalidRequestError("stop holds an empty string. Remove it.", "stop")
+        if self.min_tokens > (math.inf if self.max_tokens is None else self.max_tokens):
+            raise InvalidRequestError(
+                f"min_tokens is {self.min_tokens}, above max_tokens ({self.max_tokens}). Lower it.",
+                "min_tokens",
+            )
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+
+def _check_range(name: str, value: object, lowest: float, highest: float, whole: bool) -> None:
+    is_number = isinstance(value, int) or (isinstance(value, float) and not whole)
+    if not (is_number and lowest <= value <= highest):  # type: ignore[operator]
+        kind = "a whole number" if whole else "a number"
+        raise InvalidRequestError(
+            f"{name} must be {kind} from {lowest} to {highest}, not {value!r}.", name
+        )
