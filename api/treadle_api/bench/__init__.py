@@ -1,0 +1,1 @@
+"""`treadle bench`: load an OpenAI-compatible server and time its replies."""
