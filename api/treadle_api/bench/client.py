@@ -35,7 +35,7 @@ class Client:
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
-        card = {"id": model} if model else self._first_model()
+        card: dict[str, Any] = {"id": model} if model else self._first_model()
         self.model: str = card["id"]
         self.context: int | None = card.get("max_model_len")
 

@@ -1,0 +1,121 @@
+"""Checkpoints to time: real ones from the hub, or random weights in a real model's shapes."""
+
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import save_file
+
+from benchmarks.cache import cached
+from benchmarks.models import QWEN2_SHAPES, REAL_MODELS
+
+_TOKENIZER_SOURCE = REAL_MODELS["smollm2-360m"]
+_CONTEXT = 32768
+# A prime, so that no two rows of a matrix start at the same place in the pool.
+_POOL_SIZE = 16_777_213
+
+_Shapes = dict[str, tuple[int, ...]]
+
+
+def checkpoint(model: str, work_dir: Path) -> Path:
+    def make(directory: Path) -> None:
+        directory.mkdir()
+        if model in REAL_MODELS:
+            _download(REAL_MODELS[model], directory)
+        else:
+            write_random_weights(QWEN2_SHAPES[model], directory)
+            _write_padded_tokenizer(QWEN2_SHAPES[model]["vocab_size"], directory)
+
+    return cached(work_dir / "models" / model, make)
+
+
+def write_random_weights(shape: dict[str, Any], directory: Path) -> None:
+    """A Qwen2 config and its bfloat16 weights, one small shard at a time."""
+    config = {
+        **shape,
+        "model_type": "qwen2",
+        "architectures": ["Qwen2ForCausalLM"],
+        "dtype": "bfloat16",
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1_000_000.0,
+        "max_position_embeddings": _CONTEXT,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    _write_json(directory / "config.json", config)
+
+    # Copying from one pool of normal values is many times faster than drawing billions of them.
+    generator = torch.Generator().manual_seed(0)
+    pool = torch.normal(0, 0.02, (_POOL_SIZE,), generator=generator).bfloat16()
+
+    def fill(name: str, size: tuple[int, ...]) -> torch.Tensor:
+        if name.endswith("norm.weight"):
+            return torch.ones(size, dtype=torch.bfloat16)
+        count = math.prod(size)
+        start = int(torch.randint(_POOL_SIZE, (), generator=generator))
+        return pool.repeat((start + count) // _POOL_SIZE + 1)[start : start + count].view(size)
+
+    shards = list(_shards(shape))
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        tensors = {name: fill(name, size) for name, size in shard.items()}
+        save_file(tensors, directory / file, {"format": "pt"})
+        weight_map |= dict.fromkeys(shard, file)
+    total = sum(2 * math.prod(size) for shard in shards for size in shard.values())
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    _write_json(directory / "model.safetensors.index.json", index)
+
+
+def _shards(shape: dict[str, Any]) -> Iterator[_Shapes]:
+    hidden, inner = shape["hidden_size"], shape["intermediate_size"]
+    kv_width = hidden // shape["num_attention_heads"] * shape["num_key_value_heads"]
+    layer: _Shapes = {
+        "input_layernorm.weight": (hidden,),
+        "self_attn.q_proj.weight": (hidden, hidden),
+        "self_attn.q_proj.bias": (hidden,),
+        "self_attn.k_proj.weight": (kv_width, hidden),
+        "self_attn.k_proj.bias": (kv_width,),
+        "self_attn.v_proj.weight": (kv_width, hidden),
+        "self_attn.v_proj.bias": (kv_width,),
+        "self_attn.o_proj.weight": (hidden, hidden),
+        "post_attention_layernorm.weight": (hidden,),
+        "mlp.gate_proj.weight": (inner, hidden),
+        "mlp.up_proj.weight": (inner, hidden),
+        "mlp.down_proj.weight": (hidden, inner),
+    }
+    table = (shape["vocab_size"], hidden)
+    yield {"model.embed_tokens.weight": table, "model.norm.weight": (hidden,)}
+    for index in range(shape["num_hidden_layers"]):
+        yield {f"model.layers.{index}.{name}": size for name, size in layer.items()}
+    if not shape["tie_word_embeddings"]:
+        yield {"lm_head.weight": table}
+
+
+def _write_padded_tokenizer(vocab_size: int, directory: Path) -> None:
+    """SmolLM2's tokenizer and chat template, with a made-up word for every id that it lacks."""
+    tokenizer, settings = (
+        json.loads(Path(hf_hub_download(_TOKENIZER_SOURCE, file)).read_bytes())
+        for file in ("tokenizer.json", "tokenizer_config.json")
+    )
+    vocab = tokenizer["model"]["vocab"]
+    for token_id in range(len(vocab), vocab_size):
+        vocab[f"Ġw{token_id}"] = token_id
+    settings.update(model_max_length=_CONTEXT, tokenizer_class="PreTrainedTokenizerFast")
+    _write_json(directory / "tokenizer.json", tokenizer)
+    _write_json(directory / "tokenizer_config.json", settings)
+
+
+def _download(repository: str, directory: Path) -> None:
+    for file in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download(repository, file), directory / file)
+
+
+def _write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2))

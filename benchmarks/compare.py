@@ -1,0 +1,118 @@
+"""Time Treadle and its peers on the same weights and threads, taking turns on each workload."""
+
+import argparse
+import shlex
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from benchmarks.build_llama import built_llama_server
+from benchmarks.checkpoints import checkpoint
+from benchmarks.engines import Runner
+from benchmarks.engines.llama_server import llama_runner
+from benchmarks.engines.openvino_pipeline import openvino_runner
+from benchmarks.engines.treadle_server import treadle_runner
+from benchmarks.gguf_export import gguf_file
+from benchmarks.machine import add_threads_argument, cpu_name
+from benchmarks.models import footprint, read_config
+from benchmarks.openvino_export import openvino_model, openvino_python
+from benchmarks.prepare import add_selection_arguments
+from benchmarks.records import LLAMA, OPENVINO, RESULTS_DIR, TREADLE, Measurement, Record
+from benchmarks.targets import TARGETS
+from treadle import TreadleError
+from treadle_api.bench.command import positive
+from treadle_api.bench.workloads import WORKLOADS
+
+
+def compare(model: str, weight_format: str, args: argparse.Namespace) -> None:
+    source = checkpoint(model, args.work_dir)
+    sizes = footprint(read_config(source), weight_format)
+    record = Record(model, weight_format, cpu_name(), args.threads, sizes)
+    record.resume(args.results)
+    run = datetime.now(UTC).isoformat(timespec="seconds")
+    with ExitStack() as stack:
+        runners = _start_engines(stack, source, weight_format, args)
+        for _ in range(args.rounds):
+            for workload in (WORKLOADS[name] for name in args.workloads):
+                for engine, runner in runners.items():
+                    # No target compares this one, and it would cost each peer a second long prompt.
+                    if workload.interrupting_tokens and engine != TREADLE:
+                        continue
+                    for measurement in runner(workload):
+                        record.add(replace(measurement, run=run))
+                        record.save(args.results)
+                        print(model, weight_format, _describe(measurement), flush=True)
+            # So that a machine that drifts does not favour whoever goes first.
+            runners = dict(reversed(runners.items()))
+
+
+def _start_engines(
+    stack: ExitStack, source: Path, weight_format: str, args: argparse.Namespace
+) -> dict[str, Runner]:
+    runners = {}
+    if LLAMA in args.engines:
+        program = args.llama_server or built_llama_server(args.work_dir)
+        weights = gguf_file(source, weight_format)
+        runners[LLAMA] = llama_runner(program, weights, args.threads, args.llama_flags)
+    if TREADLE in args.engines:
+        server = treadle_runner(source, weight_format, args.threads, args.treadle_flags)
+        runners[TREADLE] = stack.enter_context(server)
+    if OPENVINO in args.engines:
+        python = openvino_python(args.work_dir)
+        exported = openvino_model(source, weight_format, python)
+        runners[OPENVINO] = stack.enter_context(openvino_runner(python, exported, args.threads))
+    return runners
+
+
+def _describe(measurement: Measurement) -> str:
+    result = measurement.result
+    figures = [
+        f"{target.label}: {target.rate(result):.1f} tok/s"
+        for target in TARGETS
+        if target.workload == result.workload
+    ]
+    if not figures and result.inter_token_ms:
+        figures.append(f"p99 gap: {result.inter_token_ms.p99:.0f} ms")
+    if measurement.limits:
+        figures.append(f"bandwidth: {measurement.limits.bytes_per_second / 1e9:.1f} GB/s")
+    return f"{measurement.engine}: {'; '.join(figures)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_selection_arguments(parser)
+    add_threads_argument(parser)
+    names = list(WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names, help="default: all")
+    parser.add_argument("--rounds", type=positive, default=1, help="default: 1")
+    parser.add_argument("--results", type=Path, default=RESULTS_DIR, metavar="DIR")
+    parser.add_argument(
+        "--llama-server", type=Path, metavar="PATH", help="default: benchmarks.build_llama's"
+    )
+    parser.add_argument(
+        "--llama-flags",
+        action="append",
+        nargs=2,
+        default=[],
+        metavar=("WORKLOAD", "FLAGS"),
+        help="llama-server's settings for a workload, in quotes; given several, the best counts",
+    )
+    parser.add_argument(
+        "--treadle-flags", type=shlex.split, default=[], help="more flags for `treadle serve`"
+    )
+    args = parser.parse_args()
+    for workload, _ in args.llama_flags:
+        if workload not in args.workloads:
+            parser.error(f"--llama-flags names {workload!r}, which is not among the workloads")
+    try:
+        for model in args.models:
+            for weight_format in args.formats:
+                compare(model, weight_format, args)
+    except TreadleError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

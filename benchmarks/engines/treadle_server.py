@@ -1,0 +1,66 @@
+"""Treadle, with one server and one set of flags for all workloads."""
+
+import re
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import treadle
+from benchmarks.engines import Runner
+from benchmarks.machine import measure_limits
+from benchmarks.records import TREADLE, Measurement
+from treadle_api.bench.client import Client
+from treadle_api.bench.load import measure
+from treadle_api.bench.server import Server, running_server, treadle_command
+from treadle_api.bench.workloads import WARM_UP, Workload
+
+_IDLE_SECONDS = 5
+
+
+@contextmanager
+def treadle_runner(
+    checkpoint: Path, weight_format: str, threads: int, extra_flags: Sequence[str]
+) -> Iterator[Runner]:
+    flags = ["--load-in-low-bit", weight_format, "--threads", str(threads)]
+    flags += ["--speculative-method", "off", *extra_flags]
+    with running_server(treadle_command(str(checkpoint), flags)) as server:
+        client = Client(server.url)
+        measure(client, WARM_UP)
+        idle = idle_cores(server, _IDLE_SECONDS)
+
+        def run(workload: Workload) -> Iterator[Measurement]:
+            result = measure(client, workload)
+            yield Measurement(
+                engine=TREADLE,
+                version=treadle.__version__,
+                flags=shlex.join(flags),
+                result=result,
+                peak_memory_bytes=peak_memory(server),
+                idle_cores=idle,
+                # Neighbours on a host change its bandwidth from minute to minute.
+                limits=measure_limits(threads) if workload.name == "decode" else None,
+            )
+
+        yield run
+
+
+def peak_memory(server: Server) -> int:
+    """The sum of each process's peak resident size.
+
+    An upper bound: the peaks need not coincide, and shared libraries count in every process. But
+    the kernel keeps it, so it misses no spike and takes no time from the server.
+    """
+    statuses = "".join(Path(f"/proc/{p.pid}/status").read_text() for p in server.processes())
+    return 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+) kB", statuses)))
+
+
+def idle_cores(server: Server, seconds: float) -> float:
+    def cpu_seconds() -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in server.processes())
+
+    time.sleep(seconds / 10)  # Threads spin briefly after their last step.
+    before = cpu_seconds()
+    time.sleep(seconds)
+    return (cpu_seconds() - before) / seconds

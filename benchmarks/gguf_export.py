@@ -1,0 +1,91 @@
+"""A Llama or Qwen2 checkpoint as GGUF, with the same bytes per weight as Treadle's formats."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import numpy.typing as npt
+import torch
+from gguf import GGMLQuantizationType as TensorType
+from safetensors import safe_open
+
+from benchmarks.cache import cached
+from benchmarks.models import read_config
+
+_BODY_TYPES = {"sym_int4": TensorType.Q4_0, "sym_int8": TensorType.Q8_0}
+_ROWS_AT_ONCE = 256
+
+
+def gguf_file(checkpoint: Path, weight_format: str) -> Path:
+    body_type = _BODY_TYPES[weight_format]
+    path = checkpoint.with_name(f"{checkpoint.name}-{body_type.name}.gguf")
+    return cached(path, lambda partial: _export(checkpoint, partial, body_type))
+
+
+def _export(checkpoint: Path, path: Path, body_type: TensorType) -> None:
+    config = read_config(checkpoint)
+    writer = gguf.GGUFWriter(path, config["model_type"])
+    _describe_model(writer, config)
+    _describe_tokenizer(writer, checkpoint, config)
+    for name, tensor in _tensors(checkpoint, config):
+        if tensor.ndim == 1:
+            writer.add_tensor(name, tensor.float().numpy())
+        else:
+            tensor_type = body_type if name.startswith("blk.") else TensorType.Q8_0
+            writer.add_tensor(name, _quantize(tensor, tensor_type), raw_dtype=tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _tensors(checkpoint: Path, config: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    family = gguf.MODEL_ARCH[config["model_type"].upper()]
+    names = gguf.TensorNameMap(family, config["num_hidden_layers"])
+    half_head = config["hidden_size"] // config["num_attention_heads"] // 2
+    for file in sorted(checkpoint.glob("*.safetensors")):
+        with safe_open(file, "pt") as shard:
+            for key in shard.offset_keys():
+                stem, _, suffix = key.rpartition(".")
+                tensor = shard.get_tensor(key)
+                if family == gguf.MODEL_ARCH.LLAMA and stem.endswith(("q_proj", "k_proj")):
+                    # llama.cpp rotates neighbouring rows where transformers rotates the halves.
+                    tensor = tensor.unflatten(0, (-1, 2, half_head)).transpose(1, 2).flatten(0, 2)
+                yield f"{names[stem]}.{suffix}", tensor
+
+
+def _quantize(matrix: torch.Tensor, tensor_type: TensorType) -> npt.NDArray[Any]:
+    slabs = (slab.float().numpy() for slab in torch.split(matrix, _ROWS_AT_ONCE))
+    return np.concatenate([gguf.quantize(slab, tensor_type) for slab in slabs])
+
+
+def _describe_model(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+
+def _describe_tokenizer(writer: gguf.GGUFWriter, checkpoint: Path, config: dict[str, Any]) -> None:
+    tokenizer = json.loads((checkpoint / "tokenizer.json").read_bytes())
+    settings = json.loads((checkpoint / "tokenizer_config.json").read_bytes())
+    bpe = tokenizer["model"]
+    tokens = sorted(bpe["vocab"], key=bpe["vocab"].__getitem__)
+    types = [gguf.TokenType.NORMAL] * len(tokens)
+    for added in tokenizer["added_tokens"]:
+        types[added["id"]] = gguf.TokenType.CONTROL
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")  # Every model that is timed has SmolLM2's tokenizer.
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    writer.add_token_merges([" ".join(m) if isinstance(m, list) else m for m in bpe["merges"]])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_chat_template(settings["chat_template"])

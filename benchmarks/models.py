@@ -1,0 +1,66 @@
+"""The models and formats that are timed, and the bytes that they occupy."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+REAL_MODELS = {
+    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+# Speed does not depend on the weights' values, so these need no download.
+QWEN2_SHAPES: dict[str, dict[str, Any]] = {
+    "qwen2.5-1.5b": {
+        "hidden_size": 1536,
+        "intermediate_size": 8960,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+        "vocab_size": 151936,
+        "tie_word_embeddings": True,
+    },
+    "qwen2-7b": {
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+        "vocab_size": 152064,
+        "tie_word_embeddings": False,
+    },
+}
+MODELS = [*QWEN2_SHAPES, *REAL_MODELS]
+MAIN_MODEL = "qwen2.5-1.5b"
+
+# A group of 32 codes and its float16 scale. The embedding and the head are always int8.
+BYTES_PER_WEIGHT = {"sym_int4": 18 / 32, "sym_int8": 34 / 32}
+FORMATS = list(BYTES_PER_WEIGHT)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weight_bytes: int
+    weight_bytes_per_token: int
+    kv_bytes_per_token: int
+    body_macs_per_token: int
+
+
+def read_config(checkpoint: Path) -> dict[str, Any]:
+    return dict(json.loads((checkpoint / "config.json").read_text()))
+
+
+def footprint(config: dict[str, Any], weight_format: str) -> Footprint:
+    """Sizes of the matrices and of a 16-bit KV cache. Norms and biases are under 0.1%."""
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    kv_width = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    body = layers * hidden * (2 * hidden + 2 * kv_width + 3 * config["intermediate_size"])
+    head_bytes = int(config["vocab_size"] * hidden * BYTES_PER_WEIGHT["sym_int8"])
+    # A token reads all of the head, but only one row of a separate embedding.
+    read_bytes = int(body * BYTES_PER_WEIGHT[weight_format]) + head_bytes
+    return Footprint(
+        weight_bytes=read_bytes + (0 if config["tie_word_embeddings"] else head_bytes),
+        weight_bytes_per_token=read_bytes,
+        kv_bytes_per_token=layers * 2 * kv_width * 2,
+        body_macs_per_token=body,
+    )

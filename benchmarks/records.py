@@ -1,0 +1,70 @@
+"""The result files: one for each model and format."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from benchmarks.models import Footprint
+from treadle_api.bench.results import Result
+
+TREADLE, LLAMA, OPENVINO = ENGINES = ["treadle", "llama-server", "openvino"]
+RESULTS_DIR = Path(__file__).with_name("results")
+
+
+@dataclass(frozen=True)
+class Limits:
+    bytes_per_second: float
+    macs_per_second: float
+    instructions: str
+
+
+@dataclass(frozen=True)
+class Measurement:
+    engine: str
+    version: str
+    flags: str
+    result: Result
+    run: str = ""
+    # Treadle only. The peak is that of the server's life so far, loading included.
+    peak_memory_bytes: int | None = None
+    idle_cores: float | None = None
+    limits: Limits | None = None
+
+
+@dataclass
+class Record:
+    model: str
+    format: str
+    cpu: str
+    threads: int
+    footprint: Footprint
+    measurements: list[Measurement] = field(default_factory=list)
+
+    def add(self, new: Measurement) -> None:
+        """Replaces what earlier runs measured for this engine and workload, and keeps the rest."""
+        superseded = [old for old in self.of(new.engine, new.result.workload) if old.run != new.run]
+        self.measurements = [old for old in self.measurements if old not in superseded] + [new]
+
+    def of(self, engine: str, workload: str) -> list[Measurement]:
+        return [m for m in self.measurements if (m.engine, m.result.workload) == (engine, workload)]
+
+    def path(self, directory: Path) -> Path:
+        return directory / f"{self.model}-{self.format}.json"
+
+    def resume(self, directory: Path) -> None:
+        """Start from the saved measurements, if they are of this CPU and thread count."""
+        if self.path(directory).exists():
+            saved = load(self.path(directory))
+            if (saved.cpu, saved.threads) == (self.cpu, self.threads):
+                self.measurements = saved.measurements
+
+    def save(self, directory: Path) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        partial = self.path(directory).with_suffix(".partial")
+        partial.write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")
+        partial.replace(self.path(directory))
+
+
+def load(path: Path) -> Record:
+    return msgspec.json.decode(path.read_bytes(), type=Record)

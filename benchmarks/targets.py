@@ -1,0 +1,49 @@
+"""The five compared rates, what Treadle aims for on each, and how a record stands against it."""
+
+import statistics
+from dataclasses import dataclass
+
+from benchmarks.models import MAIN_MODEL
+from benchmarks.records import LLAMA, TREADLE, Record
+from treadle_api.bench.results import Result
+
+BANDWIDTH_SHARE = 0.8
+MEMORY_ALLOWANCE = 10**9
+IDLE_CORES = 0.01
+_LEAD_KEPT_ON_OTHER_MODELS = 0.85
+
+
+@dataclass(frozen=True)
+class Target:
+    label: str
+    workload: str
+    field: str
+    ratio: float
+
+    def rate(self, result: Result) -> float:
+        return float(getattr(result, self.field))
+
+    def best_rate(self, record: Record, engine: str) -> float | None:
+        """The median over rounds, at the settings where that is highest."""
+        by_flags: dict[str, list[float]] = {}
+        for measurement in record.of(engine, self.workload):
+            by_flags.setdefault(measurement.flags, []).append(self.rate(measurement.result))
+        return max(map(statistics.median, by_flags.values()), default=None)
+
+    def measured_ratio(self, record: Record) -> float | None:
+        ours, theirs = self.best_rate(record, TREADLE), self.best_rate(record, LLAMA)
+        return ours / theirs if ours and theirs else None
+
+    def required_ratio(self, record: Record) -> float:
+        if record.format != "sym_int4":
+            return 1
+        return self.ratio * (1 if record.model == MAIN_MODEL else _LEAD_KEPT_ON_OTHER_MODELS)
+
+
+TARGETS = (
+    Target("prefill, 512 tokens", "prefill", "prefill_rate", 2.2),
+    Target("16 clients, 64 in and 64 out", "batch", "throughput", 2.0),
+    Target("prefill, 4,096 tokens", "long", "prefill_rate", 1.8),
+    Target("decode after 4,096 tokens", "long", "decode_rate", 1.7),
+    Target("decode, one client", "decode", "decode_rate", 1.2),
+)

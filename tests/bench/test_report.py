@@ -1,0 +1,66 @@
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.models import QWEN2_SHAPES, footprint
+from benchmarks.records import LLAMA, TREADLE, Limits, Measurement, Record
+from benchmarks.report import write_report
+from benchmarks.tables import results_markdown
+from treadle import TreadleError
+from treadle_api.bench.results import Timing, summarize
+from treadle_api.bench.workloads import WORKLOADS
+
+
+def new_record(model="qwen2.5-1.5b", threads=2):
+    return Record(model, "sym_int4", "a CPU", threads, footprint(QWEN2_SHAPES[model], "sym_int4"))
+
+
+def decode(engine, rate, flags="-x", **more):
+    result = summarize(WORKLOADS["decode"], [Timing(0, [1, 1 + 127 / rate])])
+    return Measurement(engine, "1.0", flags, result, **more)
+
+
+def test_a_peer_counts_at_its_best_settings_and_its_median_round():
+    record = new_record()
+    for rate, flags in [(5, "-a"), (19, "-b"), (20, "-b"), (90, "-b")]:
+        record.add(decode(LLAMA, rate, flags))
+    limits = Limits(30e9, 300e9, "AVX2")
+    record.add(decode(TREADLE, 23, limits=limits, peak_memory_bytes=19 * 10**8, idle_cores=0.02))
+    text = results_markdown([record])
+    assert "| decode, one client | 23.0 | 20.0 | - | 1.15 | 1.20, **missed** |" in text
+    assert "| 76% of 30.0 GB/s, at 985 MB a token | 80%, **missed** |" in text
+    assert "| 1.90 GB, with 0.98 of weights and 0.00 of KV | 1.99 GB, met |" in text
+    assert "| 2.0% of a core | 1%, **missed** |" in text
+    assert "| 1.15 | 1.02, met |" in results_markdown([replace(record, model="qwen2-7b")])
+    assert "| 1.15 | 1.00, met |" in results_markdown([replace(record, format="sym_int8")])
+
+
+def test_a_later_run_replaces_only_what_it_measures_and_is_marked(tmp_path):
+    first = new_record()
+    first.add(decode(LLAMA, 20, run="monday"))
+    first.add(decode(TREADLE, 10, run="monday"))
+    first.save(tmp_path)
+    second, other_threads = new_record(), new_record(threads=4)
+    second.resume(tmp_path)
+    second.add(decode(TREADLE, 30, run="tuesday"))
+    assert "| 30.0 | 20.0 | - | 1.50† | 1.20, met |" in results_markdown([second])
+    other_threads.resume(tmp_path)
+    assert other_threads.measurements == []
+
+
+def test_report_rewrites_only_its_blocks(tmp_path):
+    record = new_record()
+    record.add(decode(LLAMA, 20))
+    record.add(decode(TREADLE, 30))
+    record.save(tmp_path)
+    page = tmp_path / "performance.md"
+    page.write_text("Intro\n<!-- results:start -->\nstale\n<!-- results:end -->\n")
+    with pytest.raises(TreadleError, match="<!-- settings:start -->"):
+        write_report(tmp_path, page)
+    page.write_text(page.read_text() + "<!-- settings:start --><!-- settings:end -->\nOutro\n")
+    write_report(tmp_path, page)
+    text = page.read_text()
+    assert text.startswith("Intro\n<!-- results:start -->\n\n### qwen2.5-1.5b")
+    assert text.endswith("| llama-server | 1.0 | `-x` | decode |\n\n<!-- settings:end -->\nOutro\n")
+    assert "stale" not in text
+    assert "30.0 (1.50x)" in page.with_suffix(".svg").read_text()
