@@ -4,6 +4,7 @@ import os
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
+from treadle.completion import Completion, TokenLogprob
 from treadle.errors import InvalidRequestError, TreadleError
 from treadle.sampling_params import SamplingParams
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 __version__ = version("treadle")
-__all__ = ["LLM", "InvalidRequestError", "SamplingParams", "TreadleError", "__version__"]
+__all__ = ["LLM", "Completion", "InvalidRequestError", "SamplingParams", "TokenLogprob", "TreadleError", "__version__"]
 
 
 def __getattr__(name: str) -> object:

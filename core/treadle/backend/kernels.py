@@ -88,7 +88,10 @@ class AttentionKernel(Protocol):
 
 class Step(Protocol):
     def __call__(self, batch: Batch, /) -> Tensor:
-        """Run the whole program, and return logits of [len(batch.logit_rows), vocabulary]."""
+        """Run the whole program, and return logits of [len(batch.logit_rows), vocabulary].
+
+        The caller may edit them, and the next call may reuse their memory.
+        """
 
 
 class Sampler(Protocol):

@@ -1,0 +1,72 @@
+"""The engine's settings. The server's flags and `LLM`'s arguments both end up here."""
+
+import re
+from dataclasses import dataclass
+
+from treadle.errors import TreadleError
+
+FORMATS = ("sym_int4", "sym_int8", "bf16", "fp32")
+CACHE_DTYPES = ("float16", "bfloat16", "float32", "int8")
+
+CHOICES = {
+    "load_in_low_bit": FORMATS,
+    "dtype": ("auto", "float16", "bfloat16", "float32"),
+    "kv_cache_dtype": ("auto", *CACHE_DTYPES),
+    "speculative_method": ("ngram", "off"),
+}
+_COUNTS = ("max_model_len", "max_num_batched_tokens", "max_num_seqs", "threads")
+_MOST_THREADS = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    model: str
+    backend: str = "auto"
+    device: str = "auto"
+    cpu_isa: str = "auto"
+    load_in_low_bit: str = "sym_int8"
+    dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
+    kv_cache_memory: int | str | None = None
+    max_model_len: int | None = None
+    max_num_batched_tokens: int = 512
+    max_num_seqs: int = 128
+    threads: int | None = None
+    speculative_method: str = "ngram"
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise TreadleError(
+                    f"{flag(name)} {value!r} is not supported. Use one of: {', '.join(choices)}."
+                )
+        for name in _COUNTS:
+            value, most = getattr(self, name), _MOST_THREADS if name == "threads" else 2**31 - 1
+            if value is not None and not (isinstance(value, int) and 1 <= value <= most):
+                raise TreadleError(f"{flag(name)} must be from 1 to {most}, not {value!r}.")
+        if self.kv_cache_memory is not None:
+            parse_size(self.kv_cache_memory)
+
+    @property
+    def cache_dtype(self) -> str:
+        return next(d for d in (self.kv_cache_dtype, self.dtype, "float16") if d != "auto")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes in "512MB" (powers of 1,000), "2GiB" (powers of 1,024) or a plain number."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if not match:
+        raise TreadleError(f"{size!r} is not a size. Write it like 512MB or 4GiB.")
+    number, unit, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " "))
+
+
+def format_size(size: float) -> str:
+    unit, scale = next(
+        ((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if size >= s), ("kB", 1e3)
+    )
+    return f"{size / scale:.1f} {unit}"

@@ -1,0 +1,1 @@
+"""From token ids to token ids: scheduling, the model step and sampling."""

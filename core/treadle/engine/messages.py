@@ -1,0 +1,57 @@
+"""What goes into the engine and what comes out. All of it can cross between processes."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length"]
+
+
+class Job(Struct, kw_only=True, tag=True):
+    """One continuation of one prompt, checked and with every default filled in."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    seed: int = 0
+    min_tokens: int = 0
+    end_tokens: list[int] = []
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float = 1
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+class Cancel(Struct, tag=True):
+    id: int
+
+
+class Score(Struct, array_like=True):
+    """A token's log probability, and the likeliest tokens at its position."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Update(Struct, array_like=True):
+    """What one step did for one job. The first one carries the prompt's scores, if wanted."""
+
+    id: int
+    tokens: list[int] = []
+    scores: list[Score] = []
+    prompt_scores: list[Score] = []
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+class Limits(Struct, tag=True):
+    """What a loaded engine accepts."""
+
+    max_model_len: int
+    vocab_size: int

@@ -1,0 +1,75 @@
+"""Puts a model on a backend: weights, cache and the step that runs them."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.backend import CacheSpec, Device, Setup, Step
+from treadle.checkpoints.loading import load_weights, weight_bytes
+from treadle.checkpoints.safetensors_files import Checkpoint
+from treadle.config import EngineConfig, format_size
+from treadle.engine.cache_size import plan_cache
+from treadle.engine.messages import Limits
+from treadle.host.kernels import Kernels, open_kernels
+from treadle.host.selection import choose_backend, load_plugins
+from treadle.interpreter import Interpreter
+from treadle.models.families import read_layout
+from treadle.resources import choose_threads
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    device: Device
+    kernels: Kernels
+    step: Step
+    cache: Any
+    blocks: int
+    limits: Limits
+
+
+def load_model(config: EngineConfig, folder: Path) -> Model:
+    checkpoint = Checkpoint(folder)
+    layout = read_layout(folder, checkpoint.names)
+    choice = choose_backend(config, load_plugins(config.backend))
+    device = choice.device
+    threads, why_threads = (config.threads, "set by --threads") if config.threads else choose_threads()
+    setup = Setup(device=device, threads=threads, dtype=config.dtype)
+    kernels = open_kernels(choice.plugin.hooks, setup)
+
+    spec = CacheSpec(
+        layers=layout.layers,
+        kv_heads=layout.kv_heads,
+        head_size=layout.head_size,
+        dtype=config.cache_dtype,
+    )
+    size = weight_bytes(layout.weights, config.load_in_low_bit)
+    block_size, block_bytes = kernels.cache.block_size, kernels.cache.block_bytes(spec)
+    plan = plan_cache(config, layout.context, device.memory, size, block_size, block_bytes)
+
+    name = choice.plugin.name
+    _log.info("Backend: %s on %s, tier %s (%s)", name, device.name, device.tier, choice.reason)
+    _log.info("Threads: %d (%s)", threads, why_threads)
+    _log.info(
+        "Weights: %s, %s of the %s of free memory",
+        *(config.load_in_low_bit, format_size(size), format_size(device.memory)),
+    )
+    _log.info(
+        "KV cache: %s, %s for %d tokens (%s)",
+        *(spec.dtype, format_size(plan.blocks * block_bytes), plan.blocks * block_size),
+        plan.reason,
+    )
+
+    weights = load_weights(checkpoint, layout.weights, config.load_in_low_bit, kernels.weights)
+    cache = kernels.cache.allocate(spec, plan.blocks)
+    step = kernels.compile(layout.program, weights, cache)
+    return Model(
+        device=device,
+        kernels=kernels,
+        step=step or Interpreter(kernels, layout.program, weights, cache),
+        cache=cache,
+        blocks=plan.blocks,
+        limits=Limits(plan.context, layout.vocab_size),
+    )

@@ -1,0 +1,114 @@
+"""From a step's logits to tokens and their scores.
+
+The arithmetic here is NumPy's: torch would wake threads that go on spinning on the kernels' cores.
+"""
+
+import hashlib
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from treadle.backend import Draws, Sampler
+from treadle.engine.batching import to_tensor
+from treadle.engine.messages import Job, Score
+from treadle.engine.scheduler import Slice
+
+Row = NDArray[np.float32]
+# JSON has no infinity. OpenAI reports an impossible token with this figure too.
+_LEAST_LOGPROB = -9999.0
+_RUN = 64
+
+
+@dataclass(slots=True)
+class Draw:
+    token: int  # -1 if the logits were not finite
+    score: Score | None
+
+
+def draw_tokens(slices: list[Slice], logits: Tensor, sampler: Sampler) -> list[list[Draw]]:
+    """For each wanted position of each slice, the next token: the prompt's own, or a new one."""
+    wanted = [(part, position) for part in slices for position in part.wanted]
+    if not wanted:
+        return [[] for _ in slices]
+    rows = logits.numpy()
+    raw_rows: list[Row | None] = []
+    for row, (part, position) in zip(rows, wanted, strict=True):
+        job = part.sequence.job
+        if position + 1 < len(job.prompt):
+            raw_rows.append(row)
+        else:
+            raw_rows.append(None if job.logprobs is None else row.copy())
+            _adjust(row, part, position)
+
+    tokens = sampler(logits, _draws([(part.sequence.job, at) for part, at in wanted])).tolist()
+    results = (
+        _result(part.sequence.job, position, token, raw)
+        for (part, position), token, raw in zip(wanted, tokens, raw_rows, strict=True)
+    )
+    return [[next(results) for _ in part.wanted] for part in slices]
+
+
+def uniform(seed: int, position: int) -> float:
+    """A draw depends on nothing else, so batching, pre-emption and drafts cannot change it."""
+    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def _draws(rows: list[tuple[Job, int]]) -> Draws:
+    return Draws(
+        temperature=to_tensor([job.temperature for job, _ in rows], np.float32),
+        top_k=to_tensor([job.top_k for job, _ in rows]),
+        top_p=to_tensor([job.top_p for job, _ in rows], np.float32),
+        min_p=to_tensor([job.min_p for job, _ in rows], np.float32),
+        uniform=to_tensor([uniform(job.seed, position) for job, position in rows], np.float64),
+    )
+
+
+def _adjust(row: Row, part: Slice, position: int) -> None:
+    """Applies bias, penalties and min_tokens, as if the draft up to `position` were accepted."""
+    job, known = part.sequence.job, part.sequence.tokens
+    if job.logit_bias:
+        row[list(job.logit_bias)] += np.array(list(job.logit_bias.values()), np.float32)
+    if job.repetition_penalty != 1 or job.frequency_penalty or job.presence_penalty:
+        seen = np.append(known, np.array(part.draft[: position + 1 - len(known)], np.int32))
+        values = row[seen]
+        factor = np.float32(job.repetition_penalty)
+        row[seen] = np.where(values > 0, values / factor, values * factor)
+        if job.frequency_penalty or job.presence_penalty:
+            generated, counts = np.unique(seen[len(job.prompt) :], return_counts=True)
+            row[generated] -= job.presence_penalty + job.frequency_penalty * counts
+    if position + 1 - len(job.prompt) < job.min_tokens:
+        row[job.end_tokens] = -np.inf
+
+
+def _result(job: Job, position: int, token: int, raw: Row | None) -> Draw:
+    if token < 0 or raw is None:
+        return Draw(token, None)
+    if position + 1 < len(job.prompt):
+        token = job.prompt[position + 1]
+        return Draw(token, _score(raw, token, job.prompt_logprobs or 0))
+    return Draw(token, _score(raw, token, job.logprobs or 0))
+
+
+def _score(logits: Row, token: int, count: int) -> Score:
+    top = float(logits.max())
+    normalizer = top + float(np.log(np.exp(logits - np.float32(top)).sum()))
+
+    def logprob(index: int) -> float:
+        return max(_LEAST_LOGPROB, float(logits[index]) - normalizer)
+
+    return Score(logprob(token), [(index, logprob(index)) for index in _largest(logits, count)])
+
+
+def _largest(logits: Row, count: int) -> list[int]:
+    if count == 0:
+        return []
+    # Each of `count` disjoint sets has a maximum, so the largest all reach the least of these.
+    maxima = logits[: len(logits) // _RUN * _RUN].reshape(_RUN, -1).max(axis=0)
+    floor = np.partition(maxima, -count)[-count] if count <= len(maxima) else -np.inf
+    candidates = np.flatnonzero(logits >= floor)
+    order = np.argsort(-logits[candidates], kind="stable")
+    return [int(index) for index in candidates[order[:count]]]

@@ -1,0 +1,43 @@
+"""A job's state inside the engine."""
+
+from array import array
+
+from treadle.engine.blocks import Prefix
+from treadle.engine.messages import FinishReason, Job, Score
+from treadle.engine.speculation import Drafter
+
+
+class Sequence:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.tokens = array("i", job.prompt)
+        self.computed = 0  # tokens whose keys and values are in the cache
+        self.blocks: list[int] = []
+        self.prefixes: list[Prefix] = []  # one for each full block
+        self.prompt_scores: list[Score] = []
+        self.drafter = Drafter()
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.job.prompt)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.pending == 1 and self.generated > 0
+
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose logits are still needed."""
+        if self.job.prompt_logprobs is not None and self.generated == 0:
+            return len(self.prompt_scores)
+        return len(self.tokens) - 1
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        if self.generated > 0 and self.tokens[-1] in self.job.end_tokens:
+            return "stop"
+        return "length" if self.generated >= self.job.max_tokens else None

@@ -1,0 +1,1 @@
+"""Model families, each laid out as a program."""

@@ -1,0 +1,58 @@
+"""What a family produces: a program, and where each of its weights is in a checkpoint."""
+
+import math
+from dataclasses import dataclass, replace
+
+from treadle.backend import Op, Program
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    """Checkpoint tensors, by name and shape, to be stacked row on row."""
+
+    parts: dict[str, tuple[int, ...]]
+    is_vocabulary: bool = False  # the embedding and the head suffer most from few bits
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shapes = list(self.parts.values())
+        return sum(shape[0] for shape in shapes), *shapes[0][1:]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelLayout:
+    program: Program
+    weights: dict[str, WeightSource]
+    vocab_size: int
+    context: int
+    layers: int
+    kv_heads: int
+    head_size: int
+
+
+class ProgramBuilder:
+    """Names each op's outputs, so that a family reads like the forward pass that it is."""
+
+    def __init__(self) -> None:
+        self._ops: list[Op] = []
+        self.weights: dict[str, WeightSource] = {}
+
+    def __call__(self, op: Op, *inputs: str) -> str:
+        return self.emit(op, inputs, outputs=1)[0]
+
+    def emit(self, op: Op, inputs: tuple[str, ...], outputs: int) -> tuple[str, ...]:
+        names = tuple(f"{type(op).__name__}.{len(self._ops)}.{i}" for i in range(outputs))
+        self._ops.append(replace(op, inputs=inputs, outputs=names))
+        return names
+
+    def weight(self, parts: dict[str, tuple[int, ...]], is_vocabulary: bool = False) -> str:
+        name = "+".join(parts)
+        self.weights[name] = WeightSource(parts, is_vocabulary)
+        return name
+
+    def program(self) -> Program:
+        return Program(ops=tuple(self._ops))

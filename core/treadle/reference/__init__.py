@@ -1,0 +1,1 @@
+"""The `reference` backend: plain PyTorch, for checking the others and for filling their gaps."""

@@ -1,0 +1,113 @@
+"""A model's tokenizer and chat template."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import InvalidRequestError, TreadleError, describe
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer  # slow to import
+
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend = self._tokenizer.backend_tokenizer
+            # Without its files, transformers quietly makes a tokenizer that knows no words.
+            self._anchor: int = self._backend.encode("a", add_special_tokens=False).ids[0]
+            if "a" not in self._backend.decode([self._anchor]):
+                raise ValueError("it has no vocabulary")
+        except Exception as error:
+            raise TreadleError(
+                f"The tokenizer in {folder} cannot be loaded ({describe(error)}). "
+                "Copy tokenizer.json and tokenizer_config.json from the original model."
+            ) from error
+        # A saved tokenizer.json may still hold these from training, and would cut prompts short.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added = self._backend.get_added_tokens_decoder()
+        decoder = json.loads(self._backend.decoder.__getstate__()) if self._backend.decoder else {}
+        steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        self._byte_of = _byte_level_alphabet() if "ByteLevel" in steps else None
+        self._has_byte_tokens = "ByteFallback" in steps
+        self._bytes: dict[int, bytes] = {}
+        self.eos_token_id: int | None = self._tokenizer.eos_token_id
+        # SentencePiece puts a space before the first word, and takes it away when decoding.
+        spaced = self.token_bytes(self._anchor).startswith(b" ")
+        self.strips_first_space = spaced and self._backend.decode([self._anchor])[0] != " "
+
+    def encode(self, text: str) -> list[int]:
+        _check_unicode(text, "prompt")
+        return list(self._tokenizer(text, verbose=False)["input_ids"])
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        if not self._tokenizer.chat_template:
+            raise InvalidRequestError(
+                "This model has no chat template. Send it a plain prompt instead.", "messages"
+            )
+        _check_unicode(json.dumps(messages, ensure_ascii=False, default=str), "messages")
+        try:
+            return list(
+                self._tokenizer.apply_chat_template(
+                    list(messages),
+                    add_generation_prompt=True,
+                    return_dict=False,
+                    tokenizer_kwargs={"verbose": False},
+                )
+            )
+        except Exception as error:
+            raise InvalidRequestError(
+                f"The model's chat template refused these messages ({describe(error)}).", "messages"
+            ) from error
+
+    def is_special(self, token: int) -> bool:
+        return token in self._added and self._added[token].special
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def token_text(self, token: int) -> str:
+        """A name for the token, escaped as OpenAI does if it is not whole characters."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _find_bytes(self, token: int) -> bytes:
+        piece: str | None = self._backend.id_to_token(token)
+        if piece is None:  # models pad their vocabulary past the tokenizer's
+            return b""
+        if token in self._added:
+            return str(self._added[token].content).encode()
+        if self._byte_of is not None:
+            known = all(char in self._byte_of for char in piece)
+            return bytes(self._byte_of[char] for char in piece) if known else piece.encode()
+        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        before = self._backend.decode([self._anchor])
+        return str(self._backend.decode([self._anchor, token]))[len(before) :].encode()
+
+
+def _check_unicode(text: str, field: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequestError(
+            f"{field} holds half of a surrogate pair. Send valid Unicode.", field
+        ) from None
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes visible bytes as themselves, and the others as U+0100 onwards."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    hidden = sorted(set(range(256)) - set(visible))
+    return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(hidden)}

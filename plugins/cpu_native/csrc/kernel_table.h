@@ -1,0 +1,49 @@
+// What a tier supplies: single-threaded kernels, which the rest of the module spreads over threads.
+#pragma once
+
+#include "layout.h"
+
+namespace treadle {
+
+// Activations are prepared once, as [tile of tokens][group][token in tile].
+struct MatmulKernel {
+  int tile_tokens;
+  int group_bytes;
+  // Converts consecutive groups of one token. `out` is that token's place in the first of them.
+  void (*prepare)(const float* x, int groups, void* out);
+  // Sets out[tokens][kPanelRows], which is aligned and has room for whole tiles.
+  void (*multiply)(const void* panel, int groups, const void* prepared, int tokens, float* out);
+};
+
+// Queries of one sequence that share a key head.
+struct QueryRows {
+  const float* queries;  // [count][head_size], already scaled
+  const int* positions;  // ascending
+  int count;
+  int window;
+  HeadLayout layout;
+  const char* head;  // this head in block 0
+  size_t block_stride;
+  const int32_t* block_table;
+};
+
+struct CacheKernel {
+  void (*write)(const HeadLayout&, char* head, int offset, const float* key, const float* value);
+  void (*attend)(const QueryRows&, int segment, float* partials);
+};
+
+constexpr int kLogitRun = 64;
+
+struct KernelTable {
+  MatmulKernel matmul[kFormats];
+  CacheKernel cache[kCacheTypes];
+  void (*merge_partials)(float* totals, const float* partials, int rows, int padded_size);
+  void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* out);
+  void (*rotate)(const float* x, const float* cos, const float* sin, int half, float* out);
+  void (*gated_silu)(const float* gate, const float* up, int count, float* out);
+  // The largest of each kLogitRun logits. False if any logit is NaN.
+  bool (*run_maxima)(const float* logits, int count, float* maxima);
+  void (*weigh_logits)(const float* logits, int count, float top, float temperature, float* out);
+};
+
+}  // namespace treadle

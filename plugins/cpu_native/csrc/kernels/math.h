@@ -1,0 +1,112 @@
+// Vector maths that several kernels share.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace treadle {
+namespace {
+
+// Adding this leaves a small float's nearest integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+template <class S>
+TREADLE_INLINE typename S::Ints round_to_ints(typename S::Floats x) {
+  using Words = typename S::Words;
+  return typename S::Ints(Words(x + kRounder) - Words(S::splat(kRounder)));
+}
+
+// As integers, magnitudes keep their order and NaN beats them all, so a maximum cannot hide it.
+template <class S>
+TREADLE_INLINE typename S::Ints magnitude_bits(typename S::Floats x) {
+  return typename S::Ints(x) & 0x7fffffff;
+}
+
+// What to multiply by so that `largest` becomes 127.
+TREADLE_INLINE float int8_factor(float largest) { return largest > 1e-30f ? 127 / largest : 0; }
+
+// exp(x) for x <= 0. It drops to 0 early, which keeps slow denormals out of later products.
+template <class S>
+TREADLE_INLINE typename S::Floats exp_negative(typename S::Floats x) {
+  using Floats = typename S::Floats;
+  using Words = typename S::Words;
+  const Floats shifted = S::fma(x, S::splat(1.44269504f), S::splat(kRounder));
+  const Floats twos = shifted - kRounder;
+  const Floats rest =
+      S::fma(twos, S::splat(2.12194440e-4f), S::fma(twos, S::splat(-0.693359375f), x));
+  constexpr float kTaylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
+  Floats series = S::splat(1.f / 720);
+  TREADLE_UNROLL
+  for (const float term : kTaylor) series = S::fma(series, rest, S::splat(term));
+  const Floats result = series * Floats((Words(shifted) + 127) << 23);
+  return x < -60.f ? Floats{} : result;
+}
+
+template <class S>
+TREADLE_INLINE void store_bfloat16(void* to, typename S::Floats value) {
+  using Words = typename S::Words;
+  const Words bits = Words(value), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  store(to, __builtin_convertvector(value == value ? rounded : Words{} + 0x7fc0,
+                                    typename S::Halves));
+}
+
+// Calls body(read, write) for each vector of a row. In a short last one, read() pads with zeros.
+template <class S, class Body>
+TREADLE_INLINE void for_each_vector(int count, Body body) {
+  using Floats = typename S::Floats;
+  int at = 0;
+  for (; at + S::kLanes <= count; at += S::kLanes) {
+    body([&](const float* row) TREADLE_LAMBDA { return load<Floats>(row + at); },
+         [&](float* row, Floats value) TREADLE_LAMBDA { store(row + at, value); });
+  }
+  if (at == count) return;
+  const size_t bytes = (count - at) * sizeof(float);
+  body(
+      [&](const float* row) {
+        Floats value{};
+        __builtin_memcpy(&value, row + at, bytes);
+        return value;
+      },
+      [&](float* row, Floats value) { __builtin_memcpy(row + at, &value, bytes); });
+}
+
+// sums[r][v] += scalar(r) * vector(v): the inner step of every float matmul. Whichever side is
+// shorter waits in registers.
+template <class S, int Rows, int Vectors, class Scalar, class Load>
+TREADLE_INLINE void add_outer_product(typename S::Floats (&sums)[Rows][Vectors], Scalar scalar,
+                                      Load vector) {
+  using Floats = typename S::Floats;
+  if constexpr (Rows < Vectors) {
+    Floats held[Rows];
+    TREADLE_UNROLL
+    for (int r = 0; r < Rows; r++) held[r] = S::splat(scalar(r));
+    TREADLE_UNROLL
+    for (int v = 0; v < Vectors; v++) {
+      const Floats passing = vector(v);
+      TREADLE_UNROLL
+      for (int r = 0; r < Rows; r++) sums[r][v] = S::fma(held[r], passing, sums[r][v]);
+    }
+  } else {
+    Floats held[Vectors];
+    TREADLE_UNROLL
+    for (int v = 0; v < Vectors; v++) held[v] = vector(v);
+    TREADLE_UNROLL
+    for (int r = 0; r < Rows; r++) {
+      const Floats passing = S::splat(scalar(r));
+      TREADLE_UNROLL
+      for (int v = 0; v < Vectors; v++) sums[r][v] = S::fma(passing, held[v], sums[r][v]);
+    }
+  }
+}
+
+// Calls body(r, v) for each vector of a tile, unrolled so that the tile can stay in registers.
+template <int Rows, int Vectors, class Body>
+TREADLE_INLINE void for_tile(Body body) {
+  TREADLE_UNROLL
+  for (int r = 0; r < Rows; r++) {
+    TREADLE_UNROLL
+    for (int v = 0; v < Vectors; v++) body(r, v);
+  }
+}
+
+}  // namespace
+}  // namespace treadle

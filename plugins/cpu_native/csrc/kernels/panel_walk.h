@@ -1,0 +1,48 @@
+// The order in which every matmul walks a panel: a chunk small enough for the first-level cache
+// meets all the tokens, while the next chunk is fetched from memory.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace treadle {
+namespace {
+
+// Asks for a run of memory a few lines at a time, so that the requests overlap the arithmetic.
+struct Prefetcher {
+  uintptr_t next, end;
+  int bytes_per_step;
+
+  TREADLE_INLINE void step() {
+    const uintptr_t stop = lesser(next + bytes_per_step, end);
+    for (; next < stop; next += kCacheLine) __builtin_prefetch(reinterpret_cast<char*>(next), 0, 3);
+  }
+};
+
+// Calls body(blocks, first_group, groups, prefetcher) for each chunk. The body makes about `passes`
+// passes over the chunk, and steps the prefetcher once for each block of each pass.
+template <int ChunkGroups, class Block, class Body>
+TREADLE_INLINE void for_each_chunk(const Block* panel, int groups, int passes, Body body) {
+  constexpr int kLines = sizeof(Block) / kCacheLine;
+  for (int first = 0; first < groups; first += ChunkGroups) {
+    const int count = lesser(ChunkGroups, groups - first);
+    // Panels lie end to end, so past this one is the one that this thread is likely to take next.
+    const uintptr_t ahead = uintptr_t(panel + first) + ChunkGroups * sizeof(Block);
+    Prefetcher prefetcher{ahead, ahead + count * sizeof(Block),
+                          (kLines + passes - 1) / passes * kCacheLine};
+    body(panel + first, first, count, prefetcher);
+  }
+}
+
+// Runs Tile::run(blocks, groups, activations, tokens, out, prefetcher) for each tile of tokens.
+template <class Tile, class Block, class Group>
+TREADLE_INLINE void for_each_token_tile(const Block* blocks, int count, const Group* activations,
+                                        int groups, int tokens, float* out,
+                                        Prefetcher& prefetcher) {
+  for (int token = 0; token < tokens; token += Tile::kTokens) {
+    Tile::run(blocks, count, activations + size_t(token) * groups,
+              lesser(Tile::kTokens, tokens - token), out + token * kPanelRows, prefetcher);
+  }
+}
+
+}  // namespace
+}  // namespace treadle

@@ -1,0 +1,66 @@
+// The small kernels, each over one row.
+#pragma once
+
+#include "kernels/math.h"
+
+namespace treadle {
+namespace {
+
+template <class S>
+void rms_norm(const float* x, const float* weight, float epsilon, int count, float* out) {
+  typename S::Floats squares{};
+  for_each_vector<S>(count, [&](auto read, auto) { squares = S::fma(read(x), read(x), squares); });
+  const float factor = 1 / __builtin_sqrtf(reduce(squares, plus) / count + epsilon);
+  for_each_vector<S>(count,
+                     [&](auto read, auto write) { write(out, read(x) * factor * read(weight)); });
+}
+
+template <class S>
+void rotate(const float* x, const float* cos, const float* sin, int half, float* out) {
+  for_each_vector<S>(half, [&](auto read, auto write) {
+    const auto left = read(x), right = read(x + half);
+    write(out, left * read(cos) - right * read(sin));
+    write(out + half, right * read(cos) + left * read(sin));
+  });
+}
+
+template <class S>
+void gated_silu(const float* gate, const float* up, int count, float* out) {
+  for_each_vector<S>(count, [&](auto read, auto write) {
+    const auto x = read(gate);
+    const auto small = exp_negative<S>(-typename S::Floats(magnitude_bits<S>(x)));
+    write(out, (x < 0 ? x * small : x) / (small + 1) * read(up));
+  });
+}
+
+template <class S>
+bool run_maxima(const float* logits, int count, float* maxima) {
+  typename S::Ints broken{};
+  int at = 0;
+  for (; at + kLogitRun <= count; at += kLogitRun) {
+    auto tops = S::splat(-kInfinity);
+    TREADLE_UNROLL
+    for (int i = 0; i < kLogitRun; i += S::kLanes) {
+      const auto values = load<typename S::Floats>(logits + at + i);
+      tops = greater(tops, values);
+      broken |= values != values;
+    }
+    *maxima++ = reduce(tops, greater);
+  }
+  if (at < count) *maxima = -kInfinity;
+  for (; at < count; at++) {
+    if (logits[at] != logits[at]) return false;
+    *maxima = greater(*maxima, logits[at]);
+  }
+  return reduce(broken, plus) == 0;
+}
+
+template <class S>
+void weigh_logits(const float* logits, int count, float top, float temperature, float* out) {
+  for_each_vector<S>(count, [&](auto read, auto write) {
+    write(out, exp_negative<S>((read(logits) - top) / temperature));
+  });
+}
+
+}  // namespace
+}  // namespace treadle

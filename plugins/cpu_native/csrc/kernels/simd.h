@@ -1,0 +1,147 @@
+// The vector operations that kernels are written in, for any CPU. A tier derives from Generic and
+// hides the members for which it has better instructions.
+//
+// Everything under kernels/ and tiers/ has internal linkage and calls no inline function of the
+// standard library: the linker would keep one copy of it, perhaps with another tier's instructions.
+#pragma once
+
+#include <type_traits>
+
+#include "kernel_table.h"
+
+#define TREADLE_INLINE inline __attribute__((always_inline))
+#define TREADLE_LAMBDA __attribute__((always_inline))
+#define TREADLE_UNROLL _Pragma("GCC unroll 32")
+
+namespace treadle {
+namespace {
+
+template <class T, int N>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * N)));
+};
+template <class T, int N>
+using Vector = typename VectorOf<T, N>::Type;
+
+constexpr float kInfinity = __builtin_inff();
+
+constexpr auto lesser = [](auto a, auto b) TREADLE_LAMBDA { return a < b ? a : b; };
+constexpr auto greater = [](auto a, auto b) TREADLE_LAMBDA { return a > b ? a : b; };
+constexpr auto plus = [](auto a, auto b) TREADLE_LAMBDA { return a + b; };
+
+template <class V>
+TREADLE_INLINE V load(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+TREADLE_INLINE void store(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+template <class V, class Combine>
+TREADLE_INLINE auto reduce(V value, Combine combine) {
+  using T = std::remove_cvref_t<decltype(value[0])>;
+  constexpr int kCount = sizeof(V) / sizeof(T);
+  if constexpr (kCount == 4) {
+    value = combine(value, V{value[2], value[3], value[0], value[1]});
+    return combine(value, V{value[1], value[0], value[3], value[2]})[0];
+  } else {
+    const union {
+      V whole;
+      Vector<T, kCount / 2> halves[2];
+    } parts{value};
+    return reduce(combine(parts.halves[0], parts.halves[1]), combine);
+  }
+}
+
+// Calls body.operator()<count>(), which turns a count from 1 to Most into a constant.
+template <int Most, class Body>
+TREADLE_INLINE void with_constant(int count, Body body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body.template operator()<Most>();
+}
+
+template <int Lanes>
+struct Generic {
+  static constexpr int kLanes = Lanes;
+  using Floats = Vector<float, Lanes>;
+  using Ints = Vector<int32_t, Lanes>;
+  using Words = Vector<uint32_t, Lanes>;
+  using Halves = Vector<uint16_t, Lanes>;
+
+  // A tile holds this many tokens or query rows, and at most this many vectors of sums.
+  static constexpr int kIntTokens = 4, kIntSums = 8;
+  static constexpr int kFloatRows = 6, kFloatSums = 12;
+  // Whether dot() adds neighbouring products in 16 bits, where they could saturate.
+  static constexpr bool kPairsSaturate = false;
+
+  static TREADLE_INLINE Floats splat(float value) { return value - Floats{}; }
+  static TREADLE_INLINE Ints splat_word(const void* from) { return load<int32_t>(from) + Ints{}; }
+  static TREADLE_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+  static TREADLE_INLINE Words load_halves(const void* from) {
+    return __builtin_convertvector(load<Halves>(from), Words);
+  }
+
+  static TREADLE_INLINE Ints load_bytes(const void* from) {
+    return __builtin_convertvector(load<Vector<int8_t, Lanes>>(from), Ints);
+  }
+
+  static TREADLE_INLINE void store_bytes(int8_t* to, const Ints (&values)[kGroupSize / Lanes]) {
+    for (const Ints& value : values) {
+      store(to, __builtin_convertvector(value, Vector<int8_t, Lanes>));
+      to += Lanes;
+    }
+  }
+
+  static TREADLE_INLINE Floats load_float16(const void* from) {
+    const Words half = load_halves(from), body = (half & 0x7fff) << 13;
+    const Words normal = body + (112 << 23);
+    const Words tiny = Words(Floats(normal + (1 << 23)) - 0x1p-14f);
+    const Words size = body >= (31 << 23) ? body | 0x7f800000 : body < (1 << 23) ? tiny : normal;
+    return Floats(size | (half & 0x8000) << 16);
+  }
+
+  static TREADLE_INLINE void store_float16(void* to, Floats value) {
+    const Words size = Words(value) & 0x7fffffff;
+    const Words normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    const Words tiny = Words(Floats(size) + 0.5f) & 0x7ff;  // the addition does the rounding
+    const Words huge = size > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+    const Words half = size >= (143 << 23) ? huge : size < (113 << 23) ? tiny : normal;
+    store(to, __builtin_convertvector(half | (Words(value) >> 16 & 0x8000), Halves));
+  }
+
+  // A group's integer sum is finish(dot(...dot(start(the sum of its activations))...)). Each lane
+  // of dot() multiplies four unsigned codes by four signed activations; start() undoes the bias.
+  template <int Bias>
+  static TREADLE_INLINE int32_t start(int32_t activation_sum) {
+    return -Bias * activation_sum;
+  }
+
+  template <int Bias>
+  static TREADLE_INLINE Ints finish(Ints sums) {
+    return sums;
+  }
+};
+
+// For tiers that sum 4-bit products in two int16 halves of a lane. With half of the correction in
+// each, neither passes 30,480.
+TREADLE_INLINE int32_t start_in_halves(int32_t activation_sum) {
+  return uint16_t(-Int4Block::kBias / 2 * activation_sum) * 0x10001u;
+}
+
+// The vectors across a 32-wide block that a tile of `rows` can hold in `sums` registers.
+template <class S>
+constexpr int tile_vectors(int rows, int sums) {
+  int vectors = 32 / S::kLanes;
+  while (vectors > 1 && vectors * rows > sums) vectors /= 2;
+  return vectors;
+}
+
+}  // namespace
+}  // namespace treadle

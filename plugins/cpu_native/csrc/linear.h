@@ -1,0 +1,17 @@
+// Matmul over all threads, with the ops that follow it done while its result is still in cache.
+#pragma once
+
+#include "packed_weight.h"
+
+namespace treadle {
+
+// In this order.
+struct AfterMatmul {
+  std::span<const float> bias;
+  bool gated_silu = false;  // needs each half of the weight to be whole panels
+  Matrix residual;
+};
+
+void linear(Runtime&, const Matrix& x, const PackedWeight&, const AfterMatmul&, const Matrix& out);
+
+}  // namespace treadle

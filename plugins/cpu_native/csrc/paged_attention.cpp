@@ -1,0 +1,192 @@
+#include "paged_attention.h"
+
+#include <cfloat>
+
+namespace treadle {
+namespace {
+
+// Enough rows to reuse a segment of the cache several times while it is near the core.
+constexpr int kMostRows = 48, kFewestRows = 12;
+
+// Some of a sequence's queries on one key head. Its rows count (token, query head) pairs.
+struct Bundle {
+  int sequence, head, first_row, rows;
+  int first_segment, segments;
+  bool decoding;
+  size_t partials = 0;  // where its segments' results go, if it is split between threads
+};
+
+struct Task {
+  int bundle;
+  int segment;  // or -1 for all of them
+};
+
+class PagedAttention {
+ public:
+  PagedAttention(Runtime& runtime, const KvCache& cache, const AttentionSettings& settings,
+                 const Sequences& sequences, const Matrix& queries, const Matrix& out)
+      : runtime_(runtime),
+        cache_(cache),
+        settings_(settings),
+        sequences_(sequences),
+        queries_(queries),
+        out_(out),
+        size_(cache.layout.head_size),
+        group_(queries.columns / size_ / cache.heads),
+        stride_(cache.layout.padded_size + kPartialExtra),
+        window_(settings.window > 0 ? settings.window : INT32_MAX) {}
+
+  void run() {
+    make_bundles();
+    make_tasks();
+    runtime_.pool.run(tasks_.size(), [&](int task) { attend(tasks_[task]); });
+    runtime_.pool.run(split_.size(), [&](int task) {
+      const Bundle& bundle = bundles_[split_[task]];
+      merge(bundle, [&](int segment) { return partials_of(bundle, segment); });
+    });
+  }
+
+ private:
+  int token_of(int sequence, int row) const { return sequences_.starts[sequence] + row / group_; }
+
+  size_t column_of(const Bundle& bundle, int row) const {
+    return (bundle.head * group_ + row % group_) * size_;
+  }
+
+  float* partials_of(const Bundle& bundle, int segment) const {
+    return partials_ + bundle.partials + size_t(segment) * bundle.rows * stride_;
+  }
+
+  void make_bundles() {
+    const int all_rows = queries_.rows * group_ * cache_.heads;
+    const int fair_rows = all_rows / (4 * runtime_.pool.threads()) / kFewestRows * kFewestRows;
+    for (int sequence = 0; sequence + 1 < int(sequences_.starts.size()); sequence++) {
+      const int rows = (sequences_.starts[sequence + 1] - sequences_.starts[sequence]) * group_;
+      const bool decoding = rows <= kMostRows;
+      const int step = decoding ? rows : std::clamp(fair_rows, kFewestRows, kMostRows);
+      for (int head = 0; head < cache_.heads; head++) {
+        for (int row = 0; row < rows; row += step) {
+          const int count = std::min(step, rows - row);
+          const int first = sequences_.positions[token_of(sequence, row)];
+          const int last = sequences_.positions[token_of(sequence, row + count - 1)];
+          const int first_segment = std::max(0, first + 1 - window_) / kSegmentKeys;
+          bundles_.push_back({sequence, head, row, count, first_segment,
+                              last / kSegmentKeys + 1 - first_segment, decoding});
+        }
+      }
+    }
+  }
+
+  // A long context that would hold up the other threads is split into its segments.
+  void make_tasks() {
+    const int64_t threads = runtime_.pool.threads();
+    int64_t work = 0;
+    for (const Bundle& bundle : bundles_) work += bundle.rows * bundle.segments;
+    size_t floats = 0;
+    for (int index = 0; index < int(bundles_.size()); index++) {
+      Bundle& bundle = bundles_[index];
+      const bool large = 4 * threads * bundle.rows * bundle.segments > work;
+      if (threads > 1 && bundle.decoding && bundle.segments > 1 && large) {
+        bundle.partials = floats;
+        floats += size_t(bundle.segments) * bundle.rows * stride_;
+        split_.push_back(index);
+        for (int segment = 0; segment < bundle.segments; segment++) tasks_.push_back({index, segment});
+      } else {
+        tasks_.push_back({index, -1});
+      }
+    }
+    partials_ = runtime_.scratch.reserve<float>(floats);
+  }
+
+  void attend(const Task& task) const {
+    const Bundle& bundle = bundles_[task.bundle];
+    alignas(kCacheLine) float scaled[kMostRows * kMaxHeadSize];
+    int positions[kMostRows];
+    for (int r = 0; r < bundle.rows; r++) {
+      const int row = bundle.first_row + r, token = token_of(bundle.sequence, row);
+      const float* query = queries_.row(token) + column_of(bundle, row);
+      const float scale = settings_.scale;
+      for (int i = 0; i < size_; i++) scaled[r * size_ + i] = query[i] * scale;
+      positions[r] = sequences_.positions[token];
+    }
+    const QueryRows rows{scaled,
+                         positions,
+                         bundle.rows,
+                         window_,
+                         cache_.layout,
+                         cache_.head(settings_.layer, 0, bundle.head),
+                         cache_.block_stride(),
+                         &sequences_.block_tables[bundle.sequence * sequences_.table_width]};
+    const auto attend_to = [&](int segment, float* partials) {
+      runtime_.kernels.cache[int(cache_.type)].attend(rows, bundle.first_segment + segment, partials);
+      return partials;
+    };
+    if (task.segment >= 0) {
+      attend_to(task.segment, partials_of(bundle, task.segment));
+    } else {
+      alignas(kCacheLine) float partials[kMostRows * (kMaxHeadSize + kPartialExtra)];
+      merge(bundle, [&](int segment) { return attend_to(segment, partials); });
+    }
+  }
+
+  template <class Partials>
+  void merge(const Bundle& bundle, const Partials& partials_for) const {
+    const int padded = cache_.layout.padded_size;
+    alignas(kCacheLine) float totals[kMostRows * (kMaxHeadSize + kPartialExtra)];
+    std::fill_n(totals, bundle.rows * stride_, 0.f);
+    for (int r = 0; r < bundle.rows; r++) totals[r * stride_ + padded] = -FLT_MAX;
+    for (int segment = 0; segment < bundle.segments; segment++) {
+      runtime_.kernels.merge_partials(totals, partials_for(segment), bundle.rows, padded);
+    }
+    for (int r = 0; r < bundle.rows; r++) {
+      const int row = bundle.first_row + r;
+      float* result = out_.row(token_of(bundle.sequence, row)) + column_of(bundle, row);
+      const float factor = 1 / totals[r * stride_ + padded + 1];
+      for (int i = 0; i < size_; i++) result[i] = totals[r * stride_ + i] * factor;
+    }
+  }
+
+  Runtime& runtime_;
+  const KvCache& cache_;
+  const AttentionSettings& settings_;
+  const Sequences& sequences_;
+  const Matrix& queries_;
+  const Matrix& out_;
+  const int size_, group_, stride_, window_;
+  std::vector<Bundle> bundles_;
+  std::vector<Task> tasks_;
+  std::vector<int> split_;
+  float* partials_ = nullptr;
+};
+
+void check_sequences(const Sequences& sequences, const KvCache& cache, int tokens) {
+  const auto& [positions, starts, tables, width] = sequences;
+  require_equal(positions.size(), tokens, "attention: the number of positions");
+  require(!starts.empty() && starts.front() == 0 && starts.back() == tokens &&
+              std::ranges::is_sorted(starts),
+          "attention: starts must rise from 0 to the number of tokens");
+  require_equal(tables.size(), (starts.size() - 1) * width, "attention: the block tables' size");
+  require_below(positions, int64_t{width} * kBlockTokens, "attention: positions");
+  for (size_t sequence = 0; sequence + 1 < starts.size(); sequence++) {
+    const Indexes own = positions.subspan(starts[sequence], starts[sequence + 1] - starts[sequence]);
+    if (own.empty()) continue;
+    require(std::ranges::is_sorted(own), "attention: a sequence's positions must rise");
+    require_below(tables.subspan(sequence * width, own.back() / kBlockTokens + 1), cache.blocks,
+                  "attention: block numbers");
+  }
+}
+
+}  // namespace
+
+void paged_attention(Runtime& runtime, const KvCache& cache, const AttentionSettings& settings,
+                     const Sequences& sequences, const Matrix& queries, const Matrix& out) {
+  require_below({&settings.layer, 1}, cache.layers, "attention: the layer");
+  require(queries.columns > 0 && queries.columns % (cache.heads * cache.layout.head_size) == 0,
+          "attention: the queries' width must be a multiple of the keys'");
+  require_equal(out.rows, queries.rows, "attention: the result's height");
+  require_equal(out.columns, queries.columns, "attention: the result's width");
+  check_sequences(sequences, cache, queries.rows);
+  PagedAttention(runtime, cache, settings, sequences, queries, out).run();
+}
+
+}  // namespace treadle

@@ -1,0 +1,24 @@
+// Attention for a ragged batch, over all threads.
+#pragma once
+
+#include "kv_cache.h"
+
+namespace treadle {
+
+struct Sequences {
+  Indexes positions;     // [tokens]
+  Indexes starts;        // [sequences + 1]
+  Indexes block_tables;  // [sequences][table_width]
+  int table_width;
+};
+
+struct AttentionSettings {
+  int layer;
+  float scale;
+  int window;  // 0 for none
+};
+
+void paged_attention(Runtime&, const KvCache&, const AttentionSettings&, const Sequences&,
+                     const Matrix& queries, const Matrix& out);
+
+}  // namespace treadle

@@ -1,0 +1,43 @@
+// Arrays as they arrive from Python, by DLPack or the buffer protocol. None is ever converted.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include "paged_attention.h"
+
+namespace treadle {
+
+namespace nb = nanobind;
+
+template <class T, int Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using FloatMatrix = Array<float, 2>;
+using IndexVector = Array<const int32_t, 1>;
+using IndexMatrix = Array<const int32_t, 2>;
+
+inline Matrix matrix(const FloatMatrix& array) {
+  return {array.data(), int(array.shape(0)), int(array.shape(1)), array.shape(1)};
+}
+
+template <class A>
+Indexes indexes(const A& array) {
+  return {array.data(), array.size()};
+}
+
+inline Sequences sequences(const IndexVector& positions, const IndexVector& starts,
+                           const IndexMatrix& block_tables) {
+  return {indexes(positions), indexes(starts), indexes(block_tables), int(block_tables.shape(1))};
+}
+
+// For the length of a call: Python runs on, and the threads are ours.
+struct Working {
+  explicit Working(Runtime& runtime) : session(runtime.pool) {}
+
+  nb::gil_scoped_release release;
+  ThreadPool::Session session;
+};
+
+void bind_step(nb::module_&);
+
+}  // namespace treadle

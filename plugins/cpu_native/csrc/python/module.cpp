@@ -1,0 +1,135 @@
+// The Python module: tiers, weights, the cache, and each hook's kernel on its own.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "linear.h"
+#include "python/arrays.h"
+#include "sampler.h"
+
+namespace treadle {
+namespace {
+
+using namespace nb::literals;
+
+void bind_tiers(nb::module_& module) {
+  module.def("cpu_features", detect_features);
+  module.def("tiers", [] {
+    std::vector<std::pair<std::string, Features>> needs;
+    for (const Tier& tier : built_tiers()) needs.emplace_back(tier.name, tier.needs);
+    return needs;
+  });
+  nb::class_<Runtime>(module, "Runtime").def(nb::init<std::string, int>(), "tier"_a, "threads"_a);
+}
+
+void pack(PackedWeight* self, Runtime& runtime, Format format, Array<const uint8_t, 2> codes,
+          std::optional<Array<const uint16_t, 2>> scales) {
+  const int size = format == Format::kFp32 ? 4 : format == Format::kBf16 ? 2 : 1;
+  const int rows = codes.shape(0), columns = codes.shape(1) / size;
+  require_equal(codes.shape(1), columns * size, "the bytes in a weight's row");
+  if (scales) {
+    require_equal(scales->shape(0), rows, "the scales' height");
+    require_equal(scales->shape(1), divide_up(columns, kGroupSize), "the scales' width");
+  }
+  const Working working(runtime);
+  new (self) PackedWeight(runtime, format, rows, columns, codes.data(),
+                          scales ? scales->data() : nullptr);
+}
+
+void bind_weights(nb::module_& module) {
+  module.attr("PANEL_ROWS") = kPanelRows;
+  nb::enum_<Format>(module, "Format")
+      .value("sym_int4", Format::kInt4)
+      .value("sym_int8", Format::kInt8)
+      .value("bf16", Format::kBf16)
+      .value("fp32", Format::kFp32);
+  nb::class_<PackedWeight>(module, "PackedWeight")
+      .def("__init__", pack, "runtime"_a, "format"_a, "codes"_a.noconvert(),
+           "scales"_a.noconvert().none())
+      .def_ro("rows", &PackedWeight::rows)
+      .def_ro("columns", &PackedWeight::columns);
+  module.def(
+      "read_rows",
+      [](Runtime& runtime, const PackedWeight& weight, IndexVector rows, FloatMatrix out) {
+        const Working working(runtime);
+        weight.read_rows(runtime, indexes(rows), matrix(out));
+      },
+      "runtime"_a, "weight"_a, "rows"_a.noconvert(), "out"_a.noconvert());
+  module.def(
+      "matmul",
+      [](Runtime& runtime, FloatMatrix x, const PackedWeight& weight, FloatMatrix out) {
+        const Working working(runtime);
+        linear(runtime, matrix(x), weight, {}, matrix(out));
+      },
+      "runtime"_a, "x"_a.noconvert(), "weight"_a, "out"_a.noconvert());
+}
+
+void bind_cache(nb::module_& module) {
+  module.attr("BLOCK_TOKENS") = kBlockTokens;
+  nb::enum_<CacheType>(module, "CacheType")
+      .value("float16", CacheType::kFloat16)
+      .value("bfloat16", CacheType::kBfloat16)
+      .value("float32", CacheType::kFloat32)
+      .value("int8", CacheType::kInt8);
+  module.def(
+      "head_bytes", [](CacheType type, int head_size) { return head_layout(type, head_size).bytes; },
+      "type"_a, "head_size"_a);
+  nb::class_<KvCache>(module, "KvCache")
+      .def(nb::init<CacheType, int, int, int, int>(), "type"_a, "layers"_a, "heads"_a,
+           "head_size"_a, "blocks"_a)
+      .def("copy_block", &KvCache::copy_block, "source"_a, "target"_a);
+  module.def(
+      "write_cache",
+      [](Runtime& runtime, KvCache& cache, int layer, FloatMatrix keys, FloatMatrix values,
+         IndexVector slots) {
+        const Working working(runtime);
+        cache.write(runtime, layer, matrix(keys), matrix(values), indexes(slots));
+      },
+      "runtime"_a, "cache"_a, "layer"_a, "keys"_a.noconvert(), "values"_a.noconvert(),
+      "slots"_a.noconvert());
+  module.def(
+      "attention",
+      [](Runtime& runtime, const KvCache& cache, int layer, float scale, int window,
+         IndexVector positions, IndexVector starts, IndexMatrix block_tables, FloatMatrix queries,
+         FloatMatrix out) {
+        const Working working(runtime);
+        paged_attention(runtime, cache, {layer, scale, window},
+                        sequences(positions, starts, block_tables), matrix(queries), matrix(out));
+      },
+      "runtime"_a, "cache"_a, "layer"_a, "scale"_a, "window"_a, "positions"_a.noconvert(),
+      "starts"_a.noconvert(), "block_tables"_a.noconvert(), "queries"_a.noconvert(),
+      "out"_a.noconvert());
+}
+
+void draw_tokens(Runtime& runtime, FloatMatrix logits, Array<const float, 1> temperature,
+                 IndexVector top_k, Array<const float, 1> top_p, Array<const float, 1> min_p,
+                 Array<const double, 1> uniform, Array<int32_t, 1> out) {
+  const Matrix rows = matrix(logits);
+  for (const size_t size :
+       {temperature.size(), top_k.size(), top_p.size(), min_p.size(), uniform.size(), out.size()}) {
+    require_equal(size, rows.rows, "sampler: the number of draws");
+  }
+  const Working working(runtime);
+  runtime.pool.run(rows.rows, [&](int row) {
+    out(row) = draw_token(runtime.kernels, {rows.row(row), size_t(rows.columns)},
+                          {temperature(row), top_k(row), top_p(row), min_p(row), uniform(row)});
+  });
+}
+
+}  // namespace
+}  // namespace treadle
+
+NB_MODULE(_native, module) {
+  using namespace treadle;
+  // A server exits with its model still loaded.
+  nb::set_leak_warnings(false);
+  bind_tiers(module);
+  bind_weights(module);
+  bind_cache(module);
+  bind_step(module);
+  module.def("draw_tokens", draw_tokens, "runtime"_a, "logits"_a.noconvert(),
+             "temperature"_a.noconvert(), "top_k"_a.noconvert(), "top_p"_a.noconvert(),
+             "min_p"_a.noconvert(), "uniform"_a.noconvert(), "out"_a.noconvert());
+}

@@ -1,0 +1,62 @@
+// What every op needs: a tier's kernels, threads and working memory.
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <stdexcept>
+#include <string>
+
+#include "memory.h"
+#include "thread_pool.h"
+#include "tier_list.h"
+
+namespace treadle {
+
+struct Runtime {
+  Runtime(const std::string& tier, int threads) : kernels(usable_kernels(tier)), pool(threads) {}
+
+  const KernelTable& kernels;
+  ThreadPool pool;
+  Arena weights;
+  Scratch scratch;  // holds nothing from one op to the next
+};
+
+// Rows of floats that someone else owns.
+struct Matrix {
+  float* data = nullptr;
+  int rows = 0, columns = 0;
+  size_t stride = 0;
+
+  float* row(int index) const { return data + index * stride; }
+};
+
+using Indexes = std::span<const int32_t>;
+
+inline int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
+
+// Ops check every shape and index before they touch memory. Messages never hold tensor values.
+inline void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+inline void require_equal(int64_t got, int64_t wanted, const char* what) {
+  if (got == wanted) return;
+  throw std::invalid_argument(std::string(what) + " is " + std::to_string(got) + ", not " +
+                              std::to_string(wanted));
+}
+
+inline void require_below(Indexes indexes, int64_t limit, const char* what) {
+  if (std::ranges::all_of(indexes, [&](int32_t i) { return 0 <= i && i < limit; })) return;
+  throw std::invalid_argument(std::string(what) + " must be from 0 to " + std::to_string(limit - 1));
+}
+
+// Calls body(row) for each row, in tasks large enough to be worth handing to another thread.
+template <class Body>
+void for_each_row(Runtime& runtime, int rows, int columns, const Body& body) {
+  const int step = std::max(1, 4096 / std::max(columns, 1));
+  runtime.pool.run(divide_up(rows, step), [&](int task) {
+    for (int row = task * step; row < std::min(rows, (task + 1) * step); row++) body(row);
+  });
+}
+
+}  // namespace treadle

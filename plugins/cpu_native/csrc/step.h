@@ -1,0 +1,50 @@
+// A whole model step as a list of ops, built once and run in one call.
+#pragma once
+
+#include <functional>
+
+#include "linear.h"
+#include "paged_attention.h"
+
+namespace treadle {
+
+// Some columns of a buffer. It has a row for each token, or, once selected, for each row of logits.
+struct Value {
+  int buffer;  // kLogits is the caller's
+  int stride, offset, columns;
+  bool selected;
+};
+
+constexpr int kLogits = -1;
+
+// What an op sees while the step runs.
+struct Frame {
+  Runtime& runtime;
+  Indexes tokens, slots, logit_rows;
+  Sequences sequences;
+  Matrix logits;
+  std::vector<float*> buffers = {};
+
+  int rows(bool selected) const { return selected ? logit_rows.size() : tokens.size(); }
+  Matrix operator[](const Value&) const;
+};
+
+class Step {
+ public:
+  using Op = std::function<void(const Frame&)>;
+
+  // `values` are all that the op reads or writes.
+  void append(std::initializer_list<Value> values, Op op);
+  void run(Frame frame);
+
+ private:
+  struct Buffer {
+    int widest[2] = {};  // for all tokens, and for selected rows
+    Scratch memory;
+  };
+
+  std::vector<Op> ops_;
+  std::vector<Buffer> buffers_;
+};
+
+}  // namespace treadle

@@ -1,0 +1,156 @@
+// AMX tiles beside AVX-512: Sapphire Rapids onwards.
+#include "tiers/avx512.h"
+
+namespace treadle {
+namespace {
+
+constexpr int kTileRows = 16;
+// Fewer tokens than this go to AVX-512, whose integer sums are the same.
+constexpr int kTilesFrom = 5;
+constexpr int kPanelStride = kPanelRows * 4;
+
+struct alignas(kCacheLine) TileConfig {
+  uint8_t palette, start_row, reserved[14];
+  uint16_t row_bytes[16];
+  uint8_t rows[16];
+};
+
+// Tiles 0 to 3 hold sums, 4 and 5 activations, 6 and 7 the halves of a panel.
+constexpr TileConfig tile_config(uint16_t group_bytes) {
+  const uint8_t depth = group_bytes / 4;
+  return {1,
+          0,
+          {},
+          {64, 64, 64, 64, group_bytes, group_bytes, 64, 64},
+          {16, 16, 16, 16, 16, 16, depth, depth}};
+}
+constexpr TileConfig kInt8Tiles = tile_config(kGroupSize), kBf16Tiles = tile_config(2 * kGroupSize);
+
+// GCC's tile loads do not tell the optimizer that they read memory.
+TREADLE_INLINE void flush_stores() { asm volatile("" ::: "memory"); }
+
+struct Int8Tile {
+  static constexpr int kTokens = kTileRows;
+  using Sums = int32_t[kTileRows][kPanelRows];
+
+  template <class Block>
+  static void run(const Block* blocks, int groups, const QuantizedGroup* x, int tokens, float* out,
+                  Prefetcher& prefetcher) {
+    if constexpr (!std::is_same_v<Block, Int4Block>) {
+      if (tokens >= kTilesFrom) return run_tiles(blocks, groups, x, tokens, out, prefetcher);
+    }
+    QuantizedTile<Avx512, kTokens>::run(blocks, groups, x, tokens, out, prefetcher);
+  }
+
+  // Every group has its own scales, so the tiles multiply one while the vectors scale the last.
+  template <class Block>
+  static void run_tiles(const Block* blocks, int groups, const QuantizedGroup* x, int tokens,
+                        float* out, Prefetcher& prefetcher) {
+    alignas(kCacheLine) Sums sums[2];
+    flush_stores();
+    for (int g = 0; g <= groups; g++) {
+      if (g < groups) multiply(blocks[g], x + g * kTokens, g % 2, sums[g % 2]);
+      prefetcher.step();
+      prefetcher.step();  // one tile of tokens stands for two of AVX-512's
+      if (g > 0) scale(blocks[g - 1], x + (g - 1) * kTokens, tokens, sums[(g - 1) % 2], out);
+    }
+  }
+
+  // Tile numbers must be literals. Groups alternate between two sets, as tiles are not renamed.
+#define TREADLE_MULTIPLY_GROUP(left, right, activations) \
+  _tile_zero(left);                                      \
+  _tile_zero(right);                                     \
+  _tile_loadd(activations, x, sizeof(QuantizedGroup));   \
+  _tile_dpbsud(left, activations, 6);                    \
+  _tile_dpbsud(right, activations, 7);                   \
+  _tile_stored(left, &sums[0][0], kPanelStride);         \
+  _tile_stored(right, &sums[0][16], kPanelStride)
+
+  template <class Block>
+  static TREADLE_INLINE void multiply(const Block& block, const QuantizedGroup* x, bool odd,
+                                      Sums& sums) {
+    _tile_loadd(6, block.codes[0][0], kPanelStride);
+    _tile_loadd(7, block.codes[0][16], kPanelStride);
+    if (odd) {
+      TREADLE_MULTIPLY_GROUP(2, 3, 5);
+    } else {
+      TREADLE_MULTIPLY_GROUP(0, 1, 4);
+    }
+  }
+
+  template <class Block>
+  static TREADLE_INLINE void scale(const Block& block, const QuantizedGroup* x, int tokens,
+                                   const Sums& sums, float* out) {
+    const Avx512::Floats scales[] = {load_scales<Avx512>(block, 0), load_scales<Avx512>(block, 16)};
+    for (int t = 0; t < tokens; t++) {
+      auto* totals = reinterpret_cast<Avx512::Floats*>(out + t * kPanelRows);
+      for (int v = 0; v < 2; v++) {
+        const auto unbiased = load<Avx512::Ints>(&sums[t][16 * v]) + x[t].start;
+        totals[v] = add_group<Avx512>(totals[v], unbiased, scales[v], x[t].scale);
+      }
+    }
+  }
+};
+
+// bfloat16 uses the tiles even for one token: AVX-512 rounds its sums differently, and a request's
+// logits must not depend on its batch. Rows past `tokens` are computed and never read.
+struct Bf16Tile {
+  static constexpr int kTokens = 2 * kTileRows;
+  using Group = Bf16Activations::Group;
+
+  static void run(const Bf16Block* blocks, int groups, const Group* x, int tokens, float* out,
+                  Prefetcher& prefetcher) {
+    const bool both = tokens > kTileRows;
+    float* lower = out + kTileRows * kPanelRows;
+    flush_stores();
+    _tile_loadd(0, out, kPanelStride);
+    _tile_loadd(1, out + 16, kPanelStride);
+    if (both) {
+      _tile_loadd(2, lower, kPanelStride);
+      _tile_loadd(3, lower + 16, kPanelStride);
+    }
+    for (int g = 0; g < groups; g++, x += kTokens) {
+      prefetcher.step();
+      _tile_loadd(6, blocks[g].values[0][0], kPanelStride);
+      _tile_loadd(7, blocks[g].values[0][16], kPanelStride);
+      _tile_loadd(4, x, sizeof(Group));
+      _tile_dpbf16ps(0, 4, 6);
+      _tile_dpbf16ps(1, 4, 7);
+      if (!both) continue;
+      _tile_loadd(5, x + kTileRows, sizeof(Group));
+      _tile_dpbf16ps(2, 5, 6);
+      _tile_dpbf16ps(3, 5, 7);
+    }
+    _tile_stored(0, out, kPanelStride);
+    _tile_stored(1, out + 16, kPanelStride);
+    if (both) {
+      _tile_stored(2, lower, kPanelStride);
+      _tile_stored(3, lower + 16, kPanelStride);
+    }
+  }
+};
+
+// Other libraries on this thread may set the tiles too, so each call sets and releases them.
+template <auto Multiply, const TileConfig& Config, int FromTokens>
+void with_tiles(const void* panel, int groups, const void* prepared, int tokens, float* out) {
+  if (tokens >= FromTokens) _tile_loadconfig(&Config);
+  Multiply(panel, groups, prepared, tokens, out);
+  if (tokens >= FromTokens) _tile_release();
+}
+
+template <class Block>
+constexpr MatmulKernel kQuantized{
+    kTileRows, sizeof(QuantizedGroup), quantize_activations<Avx512, Block::kBias, kTileRows>,
+    with_tiles<multiply_quantized<Avx512, Block, Int8Tile, kTilesFrom>, kInt8Tiles, kTilesFrom>};
+
+constexpr MatmulKernel kBf16{
+    Bf16Tile::kTokens, sizeof(Bf16Tile::Group),
+    convert_activations<Bf16Activations, Bf16Tile::kTokens>,
+    with_tiles<multiply_dense<Bf16Block, Bf16Tile::Group, Bf16Tile>, kBf16Tiles, 1>};
+
+}  // namespace
+
+extern constexpr KernelTable kAmxKernels =
+    kernel_table<Avx512>(kBf16, kQuantized<Int4Block>, kQuantized<Int8Block>);
+
+}  // namespace treadle

@@ -1,0 +1,40 @@
+// What the tiers with 16 registers of 256 bits share.
+#pragma once
+
+#include "kernels/all.h"
+#include "tiers/intrinsics.h"
+
+namespace treadle {
+namespace {
+
+struct Avx256 : Generic<8> {
+  static TREADLE_INLINE Floats fma(Floats a, Floats b, Floats c) {
+    return _mm256_fmadd_ps(a, b, c);
+  }
+
+  static TREADLE_INLINE Words load_halves(const void* from) {
+    return Words(_mm256_cvtepu16_epi32(load<__m128i>(from)));
+  }
+
+  static TREADLE_INLINE Ints load_bytes(const void* from) {
+    return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+  }
+
+  static TREADLE_INLINE void store_bytes(int8_t* to, const Ints (&values)[4]) {
+    const __m256i packed =
+        _mm256_packs_epi16(_mm256_packs_epi32(__m256i(values[0]), __m256i(values[1])),
+                           _mm256_packs_epi32(__m256i(values[2]), __m256i(values[3])));
+    store(to, _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  }
+
+  static TREADLE_INLINE Floats load_float16(const void* from) {
+    return _mm256_cvtph_ps(load<__m128i>(from));
+  }
+
+  static TREADLE_INLINE void store_float16(void* to, Floats value) {
+    store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+
+}  // namespace
+}  // namespace treadle

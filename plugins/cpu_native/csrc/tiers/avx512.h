@@ -1,0 +1,58 @@
+// What the tiers with 32 registers of 512 bits share. Two of them span a panel.
+#pragma once
+
+#include "kernels/all.h"
+#include "tiers/intrinsics.h"
+
+namespace treadle {
+namespace {
+
+struct Avx512 : Generic<16> {
+  static constexpr int kIntTokens = 8, kIntSums = 16;
+  static constexpr int kFloatRows = 12, kFloatSums = 24;
+
+  static TREADLE_INLINE Floats fma(Floats a, Floats b, Floats c) {
+    return _mm512_fmadd_ps(a, b, c);
+  }
+
+  static TREADLE_INLINE Words load_halves(const void* from) {
+    return Words(_mm512_cvtepu16_epi32(load<__m256i>(from)));
+  }
+
+  static TREADLE_INLINE Ints load_bytes(const void* from) {
+    return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+  }
+
+  static TREADLE_INLINE void store_bytes(int8_t* to, const Ints (&values)[2]) {
+    store(to, _mm512_cvtsepi32_epi8(__m512i(values[0])));
+    store(to + 16, _mm512_cvtsepi32_epi8(__m512i(values[1])));
+  }
+
+  static TREADLE_INLINE Floats load_float16(const void* from) {
+    return _mm512_cvtph_ps(load<__m256i>(from));
+  }
+
+  static TREADLE_INLINE void store_float16(void* to, Floats value) {
+    store(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  template <int Bias>
+  static TREADLE_INLINE Ints dot(Ints sums, Ints codes, Ints x) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));
+  }
+};
+
+// Activations for the instructions that multiply pairs of bfloat16.
+struct Bf16Activations {
+  struct Group {
+    uint16_t values[kGroupSize];
+  };
+
+  static TREADLE_INLINE void convert(const float* x, Group* out) {
+    store_bfloat16<Avx512>(out->values, load<Avx512::Floats>(x));
+    store_bfloat16<Avx512>(out->values + 16, load<Avx512::Floats>(x + 16));
+  }
+};
+
+}  // namespace
+}  // namespace treadle

@@ -1,0 +1,21 @@
+// AVX2 with 256-bit byte dot products: Alder Lake and Sierra Forest onwards.
+#include "tiers/avx2.h"
+
+namespace treadle {
+namespace {
+
+struct AvxVnni : Avx256 {
+  // Twelve sums hide the dot product's latency, and leave two registers for codes, one for x.
+  static constexpr int kIntTokens = 6, kIntSums = 12;
+
+  template <int Bias>
+  static TREADLE_INLINE Ints dot(Ints sums, Ints codes, Ints x) {
+    return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(x)));
+  }
+};
+
+}  // namespace
+
+extern constexpr KernelTable kAvxVnniKernels = kernel_table<AvxVnni>();
+
+}  // namespace treadle

@@ -1,0 +1,1 @@
+"""The `cpu_native` backend: C++ kernels for CPUs. Its modules are private."""

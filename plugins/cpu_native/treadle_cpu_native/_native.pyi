@@ -1,0 +1,110 @@
+import enum
+from collections.abc import Sequence
+
+from torch import Tensor
+
+BLOCK_TOKENS: int
+LOGITS: int
+PANEL_ROWS: int
+
+class Format(enum.Enum):
+    sym_int4 = 0
+    sym_int8 = 1
+    bf16 = 2
+    fp32 = 3
+
+class CacheType(enum.Enum):
+    float16 = 0
+    bfloat16 = 1
+    float32 = 2
+    int8 = 3
+
+class Runtime:
+    def __init__(self, tier: str, threads: int) -> None: ...
+
+class PackedWeight:
+    rows: int
+    columns: int
+    def __init__(
+        self, runtime: Runtime, format: Format, codes: Tensor, scales: Tensor | None
+    ) -> None: ...
+
+class KvCache:
+    def __init__(
+        self, type: CacheType, layers: int, heads: int, head_size: int, blocks: int
+    ) -> None: ...
+    def copy_block(self, source: int, target: int) -> None: ...
+
+class Value:
+    buffer: int
+    stride: int
+    offset: int
+    columns: int
+    selected: bool
+    def __init__(
+        self, buffer: int, stride: int, offset: int, columns: int, selected: bool
+    ) -> None: ...
+
+class Step:
+    def embed(self, weight: PackedWeight, out: Value, /) -> None: ...
+    def rms_norm(self, x: Value, weight: Sequence[float], epsilon: float, out: Value, /) -> None: ...
+    def linear(
+        self,
+        x: Value,
+        weight: PackedWeight,
+        bias: Sequence[float],
+        gated: bool,
+        residual: Value | None,
+        out: Value,
+    ) -> None: ...
+    def rotary_table(self, frequencies: Sequence[float], out: Value, /) -> None: ...
+    def rotary(self, x: Value, table: Value, out: Value, /) -> None: ...
+    def write_cache(self, cache: KvCache, layer: int, keys: Value, values: Value, /) -> None: ...
+    def attention(
+        self, cache: KvCache, layer: int, scale: float, window: int, queries: Value, out: Value, /
+    ) -> None: ...
+    def gated_silu(self, x: Value, out: Value, /) -> None: ...
+    def add(self, a: Value, b: Value, out: Value, /) -> None: ...
+    def select_rows(self, x: Value, out: Value, /) -> None: ...
+    def run(
+        self,
+        runtime: Runtime,
+        tokens: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        starts: Tensor,
+        block_tables: Tensor,
+        logit_rows: Tensor,
+        logits: Tensor,
+    ) -> None: ...
+
+def cpu_features() -> set[str]: ...
+def tiers() -> list[tuple[str, set[str]]]: ...
+def head_bytes(type: CacheType, head_size: int) -> int: ...
+def read_rows(runtime: Runtime, weight: PackedWeight, rows: Tensor, out: Tensor) -> None: ...
+def matmul(runtime: Runtime, x: Tensor, weight: PackedWeight, out: Tensor) -> None: ...
+def write_cache(
+    runtime: Runtime, cache: KvCache, layer: int, keys: Tensor, values: Tensor, slots: Tensor
+) -> None: ...
+def attention(
+    runtime: Runtime,
+    cache: KvCache,
+    layer: int,
+    scale: float,
+    window: int,
+    positions: Tensor,
+    starts: Tensor,
+    block_tables: Tensor,
+    queries: Tensor,
+    out: Tensor,
+) -> None: ...
+def draw_tokens(
+    runtime: Runtime,
+    logits: Tensor,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    min_p: Tensor,
+    uniform: Tensor,
+    out: Tensor,
+) -> None: ...

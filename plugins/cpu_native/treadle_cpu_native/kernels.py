@@ -1,0 +1,68 @@
+"""The native kernels, one for each hook, in the contract's terms."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from treadle.backend import Attention, Batch, CacheSpec, Draws, Weight
+from treadle_cpu_native import _native
+
+
+@dataclass(frozen=True)
+class PackedWeights:
+    runtime: _native.Runtime
+
+    def load(self, weight: Weight) -> _native.PackedWeight:
+        codes = weight.codes.contiguous().view(torch.uint8)
+        scales = None if weight.scales is None else weight.scales.contiguous().view(torch.uint16)
+        return _native.PackedWeight(self.runtime, _native.Format[weight.format], codes, scales)
+
+    def rows(self, loaded: _native.PackedWeight, indexes: Tensor) -> Tensor:
+        out = torch.empty(len(indexes), loaded.columns, dtype=torch.float32)
+        _native.read_rows(self.runtime, loaded, indexes, out)
+        return out
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    runtime: _native.Runtime
+    block_size: int = _native.BLOCK_TOKENS
+
+    def block_bytes(self, spec: CacheSpec) -> int:
+        head_bytes = _native.head_bytes(_native.CacheType[spec.dtype], spec.head_size)
+        return spec.layers * spec.kv_heads * head_bytes
+
+    def allocate(self, spec: CacheSpec, blocks: int) -> _native.KvCache:
+        dtype = _native.CacheType[spec.dtype]
+        return _native.KvCache(dtype, spec.layers, spec.kv_heads, spec.head_size, blocks)
+
+    def write(
+        self, cache: _native.KvCache, layer: int, keys: Tensor, values: Tensor, slots: Tensor
+    ) -> None:
+        _native.write_cache(self.runtime, cache, layer, keys, values, slots)
+
+    def copy_block(self, cache: _native.KvCache, source: int, target: int) -> None:
+        cache.copy_block(source, target)
+
+
+def matmul(runtime: _native.Runtime, activations: Tensor, weight: _native.PackedWeight) -> Tensor:
+    out = activations.new_empty(len(activations), weight.rows)
+    _native.matmul(runtime, activations, weight, out)
+    return out
+
+
+def attention(
+    runtime: _native.Runtime, cache: _native.KvCache, op: Attention, queries: Tensor, batch: Batch
+) -> Tensor:
+    out = torch.empty_like(queries)
+    sequences = (batch.positions, batch.starts, batch.block_tables)
+    _native.attention(runtime, cache, op.layer, op.scale, op.window or 0, *sequences, queries, out)
+    return out
+
+
+def draw_tokens(runtime: _native.Runtime, logits: Tensor, draws: Draws) -> Tensor:
+    out = torch.empty_like(draws.top_k)
+    limits = (draws.top_k, draws.top_p, draws.min_p)
+    _native.draw_tokens(runtime, logits, draws.temperature, *limits, draws.uniform, out)
+    return out
