@@ -15,7 +15,15 @@ if TYPE_CHECKING:
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 __version__ = version("treadle")
-__all__ = ["LLM", "Completion", "InvalidRequestError", "SamplingParams", "TokenLogprob", "TreadleError", "__version__"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "InvalidRequestError",
+    "SamplingParams",
+    "TokenLogprob",
+    "TreadleError",
+    "__version__",
+]
 
 
 def __getattr__(name: str) -> object:

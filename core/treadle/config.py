@@ -66,7 +66,5 @@ def parse_size(size: int | str) -> int:
 
 
 def format_size(size: float) -> str:
-    unit, scale = next(
-        ((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if size >= s), ("kB", 1e3)
-    )
+    unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if size >= s), ("kB", 1e3))
     return f"{size / scale:.1f} {unit}"

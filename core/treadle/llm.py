@@ -11,7 +11,7 @@ from treadle.config import EngineConfig
 from treadle.engine.engine import Engine
 from treadle.engine.messages import Score
 from treadle.engine.model import load_model
-from treadle.models.families import check_family
+from treadle.models.support import check_supported
 from treadle.sampling_params import SamplingParams
 from treadle.text.frontend import Frontend
 from treadle.text.reply import Piece, Reply
@@ -26,7 +26,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         config = EngineConfig(model=os.fspath(model), **settings)
-        folder = find_model(config.model, check_family)
+        folder = find_model(config.model, check_supported)
         tokenizer = Tokenizer(folder)
         self._engine = Engine(load_model(config, folder), config)
         self._frontend = Frontend(folder, tokenizer, self._engine.model.limits)

@@ -35,7 +35,9 @@ def load_model(config: EngineConfig, folder: Path) -> Model:
     layout = read_layout(folder, checkpoint.names)
     choice = choose_backend(config, load_plugins(config.backend))
     device = choice.device
-    threads, why_threads = (config.threads, "set by --threads") if config.threads else choose_threads()
+    threads, why_threads = (
+        (config.threads, "set by --threads") if config.threads else choose_threads()
+    )
     setup = Setup(device=device, threads=threads, dtype=config.dtype)
     kernels = open_kernels(choice.plugin.hooks, setup)
 

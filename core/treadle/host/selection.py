@@ -65,16 +65,17 @@ def choose_backend(config: EngineConfig, plugins: Sequence[Plugin]) -> Choice:
         options = [option for option in options if wanted in ("auto", *offered_by(option[1]))]
 
     plugin, device = max(options, key=lambda option: option[1].score)
-    return Choice(plugin, device, _reason(config, plugin, options))
+    for problem in plugin.probe.unavailable:
+        if problem.tier:
+            _log.info("Not using the %s tier: %s", problem.tier, problem.reason)
+    return Choice(plugin, device, _reason(config, options))
 
 
 def _explain(plugin: Plugin, problem: Unavailable) -> str:
     return f"The {plugin.name} backend cannot be used: {problem.reason}. {problem.remedy}"
 
 
-def _reason(config: EngineConfig, chosen: Plugin, options: list[tuple[Plugin, Device]]) -> str:
+def _reason(config: EngineConfig, options: list[tuple[Plugin, Device]]) -> str:
     if config.cpu_isa != "auto":
         return "set by --cpu-isa"
-    scores = ", ".join(f"{plugin.name}/{d.tier} {d.score}" for plugin, d in options)
-    passed_over = (f"; not {p.tier}, as {p.reason}" for p in chosen.probe.unavailable if p.tier)
-    return f"the highest score of {scores}{''.join(passed_over)}"
+    return "the highest score of " + ", ".join(f"{p.name}/{d.tier} {d.score}" for p, d in options)

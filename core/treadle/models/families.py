@@ -5,11 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoConfig
+
 from treadle.checkpoints.folder import read_json
 from treadle.errors import TreadleError, describe
 from treadle.models.decoder import Decoder, lay_out
 from treadle.models.layout import ModelLayout
 from treadle.models.rotary import rotary_frequencies
+from treadle.models.support import check_supported
 
 
 def _llama(config: Any, decoder: Decoder) -> Decoder:
@@ -26,26 +29,8 @@ def _qwen2(config: Any, decoder: Decoder) -> Decoder:
 _FAMILIES: dict[str, Callable[[Any, Decoder], Decoder]] = {"llama": _llama, "qwen2": _qwen2}
 
 
-def check_family(folder: Path) -> None:
-    """Needs only config.json, so that a model is refused before its weights are fetched."""
-    config = read_json(folder / "config.json")
-    family, classes = config.get("model_type"), config.get("architectures") or []
-    if str(family) not in _FAMILIES or not all(str(c).endswith("ForCausalLM") for c in classes):
-        raise TreadleError(
-            f"The architecture {', '.join(map(str, classes)) or family} is not supported. "
-            f"Use a causal language model whose model_type is one of: {', '.join(_FAMILIES)}."
-        )
-    if config.get("quantization_config"):
-        raise TreadleError(
-            "This checkpoint is already quantized (it has a quantization_config), which is not "
-            "supported. Use the unquantized model with --load-in-low-bit."
-        )
-
-
 def read_layout(folder: Path, tensor_names: Container[str]) -> ModelLayout:
-    from transformers import AutoConfig  # slow to import, and check_family does without it
-
-    check_family(folder)
+    check_supported(folder)
     path = folder / "config.json"
     settings = read_json(path)
     try:

@@ -47,7 +47,9 @@ class Value:
 
 class Step:
     def embed(self, weight: PackedWeight, out: Value, /) -> None: ...
-    def rms_norm(self, x: Value, weight: Sequence[float], epsilon: float, out: Value, /) -> None: ...
+    def rms_norm(
+        self, x: Value, weight: Sequence[float], epsilon: float, out: Value, /
+    ) -> None: ...
     def linear(
         self,
         x: Value,

@@ -1,0 +1,3 @@
+from treadle_api.cli import main
+
+raise SystemExit(main())
