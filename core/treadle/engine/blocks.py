@@ -4,6 +4,8 @@ from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+_FEWEST_WORTH_COPYING = 4
+
 
 @dataclass(eq=False, slots=True)
 class Prefix:
@@ -82,7 +84,7 @@ class BlockPool:
     def match_part(self, parent: Prefix, tokens: "array[int]") -> tuple[int, int]:
         """The block after `parent` that begins with most of these tokens, and with how many."""
         best, candidates = (-1, 0), list(parent.children.values())
-        for length in range(1, len(tokens) + 1):
+        for length in range(_FEWEST_WORTH_COPYING, len(tokens) + 1):
             start = tokens[:length].tobytes()
             candidates = [child for child in candidates if child.key.startswith(start)]
             if not candidates:

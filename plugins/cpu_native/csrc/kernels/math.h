@@ -69,33 +69,33 @@ TREADLE_INLINE void for_each_vector(int count, Body body) {
       [&](float* row, Floats value) { __builtin_memcpy(row + at, &value, bytes); });
 }
 
-// sums[r][v] += scalar(r) * vector(v): the inner step of every float matmul. Whichever side is
-// shorter waits in registers.
+// Calls body(r, v, left(r), right(v)) for a whole tile: the inner step of every matmul. Whichever
+// side is shorter waits in registers while the other passes.
+template <int Rows, int Vectors, class Left, class Right, class Body>
+TREADLE_INLINE void for_outer_product(Left left, Right right, Body body) {
+  if constexpr (Rows < Vectors) {
+    for_outer_product<Vectors, Rows>(
+        right, left, [&](int v, int r, auto b, auto a) TREADLE_LAMBDA { body(r, v, a, b); });
+  } else {
+    decltype(right(0)) held[Vectors];
+    TREADLE_UNROLL
+    for (int v = 0; v < Vectors; v++) held[v] = right(v);
+    TREADLE_UNROLL
+    for (int r = 0; r < Rows; r++) {
+      const auto passing = left(r);
+      TREADLE_UNROLL
+      for (int v = 0; v < Vectors; v++) body(r, v, passing, held[v]);
+    }
+  }
+}
+
+// sums[r][v] += scalar(r) * vector(v)
 template <class S, int Rows, int Vectors, class Scalar, class Load>
 TREADLE_INLINE void add_outer_product(typename S::Floats (&sums)[Rows][Vectors], Scalar scalar,
                                       Load vector) {
-  using Floats = typename S::Floats;
-  if constexpr (Rows < Vectors) {
-    Floats held[Rows];
-    TREADLE_UNROLL
-    for (int r = 0; r < Rows; r++) held[r] = S::splat(scalar(r));
-    TREADLE_UNROLL
-    for (int v = 0; v < Vectors; v++) {
-      const Floats passing = vector(v);
-      TREADLE_UNROLL
-      for (int r = 0; r < Rows; r++) sums[r][v] = S::fma(held[r], passing, sums[r][v]);
-    }
-  } else {
-    Floats held[Vectors];
-    TREADLE_UNROLL
-    for (int v = 0; v < Vectors; v++) held[v] = vector(v);
-    TREADLE_UNROLL
-    for (int r = 0; r < Rows; r++) {
-      const Floats passing = S::splat(scalar(r));
-      TREADLE_UNROLL
-      for (int v = 0; v < Vectors; v++) sums[r][v] = S::fma(passing, held[v], sums[r][v]);
-    }
-  }
+  for_outer_product<Rows, Vectors>(
+      [&](int r) TREADLE_LAMBDA { return S::splat(scalar(r)); }, vector,
+      [&](int r, int v, auto a, auto b) TREADLE_LAMBDA { sums[r][v] = S::fma(a, b, sums[r][v]); });
 }
 
 // Calls body(r, v) for each vector of a tile, unrolled so that the tile can stay in registers.

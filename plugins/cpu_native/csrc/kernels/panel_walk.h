@@ -23,10 +23,12 @@ struct Prefetcher {
 template <int ChunkGroups, class Block, class Body>
 TREADLE_INLINE void for_each_chunk(const Block* panel, int groups, int passes, Body body) {
   constexpr int kLines = sizeof(Block) / kCacheLine;
+  // A single pass needs only to cover memory's latency; more passes need the whole next chunk.
+  const size_t distance = passes == 1 ? 2048 : ChunkGroups * sizeof(Block);
   for (int first = 0; first < groups; first += ChunkGroups) {
     const int count = lesser(ChunkGroups, groups - first);
     // Panels lie end to end, so past this one is the one that this thread is likely to take next.
-    const uintptr_t ahead = uintptr_t(panel + first) + ChunkGroups * sizeof(Block);
+    const uintptr_t ahead = uintptr_t(panel + first) + distance;
     Prefetcher prefetcher{ahead, ahead + count * sizeof(Block),
                           (kLines + passes - 1) / passes * kCacheLine};
     body(panel + first, first, count, prefetcher);

@@ -90,12 +90,16 @@ struct QuantizedTile {
   template <class Block>
   static void run(const Block* blocks, int groups, const QuantizedGroup* x, int tokens, float* out,
                   Prefetcher& prefetcher) {
-    with_constant<S::kIntTokens>(tokens, [&]<int Tokens>() TREADLE_LAMBDA {
-      constexpr int kVectors = tile_vectors<S>(Tokens, S::kIntSums);
-      for (int row = 0; row < kPanelRows; row += kVectors * S::kLanes) {
-        run_rows<Tokens, kVectors>(blocks, groups, row, x, out + row, prefetcher);
-      }
-    });
+    constexpr int kMost = std::is_same_v<Block, Int4Block> ? S::kIntTokens : lesser(S::kIntTokens, S::kByteTokens);
+    for (int t = 0; t < tokens; t += kMost) {
+      with_constant<kMost>(tokens - t, [&]<int Tokens>() TREADLE_LAMBDA {
+        constexpr int kVectors = tile_vectors<S>(Tokens, S::kIntSums);
+        for (int row = 0; row < kPanelRows; row += kVectors * S::kLanes) {
+          run_rows<Tokens, kVectors>(blocks, groups, row, x + t, out + t * kPanelRows + row,
+                                     prefetcher);
+        }
+      });
+    }
   }
 
   template <int Tokens, int Vectors, class Block>
@@ -111,15 +115,15 @@ struct QuantizedTile {
           [&](int t, int v) TREADLE_LAMBDA { sums[t][v] = S::splat_word(&x[t].start); });
       TREADLE_UNROLL
       for (int quad = 0; quad < kQuads; quad++) {
-        Ints codes[Vectors];
-        TREADLE_UNROLL
-        for (int v = 0; v < Vectors; v++) {
-          codes[v] = load_codes<S>(*block, quad, row + v * S::kLanes);
-        }
-        for_tile<Tokens, Vectors>([&](int t, int v) TREADLE_LAMBDA {
-          const Ints activations = S::splat_word(x[t].codes + 4 * quad);
-          sums[t][v] = S::template dot<Block::kBias>(sums[t][v], codes[v], activations);
-        });
+        for_outer_product<Tokens, Vectors>(
+            [&](int t) TREADLE_LAMBDA { return S::splat_word(x[t].codes + 4 * quad); },
+            [&](int v) TREADLE_LAMBDA {
+              const Ints codes = load_codes<S>(*block, quad, row + v * S::kLanes);
+              return Tokens > 1 ? S::in_register(codes) : codes;
+            },
+            [&](int t, int v, Ints activations, Ints codes) TREADLE_LAMBDA {
+              sums[t][v] = S::template dot<Block::kBias>(sums[t][v], codes, activations);
+            });
       }
       Floats scales[Vectors];
       TREADLE_UNROLL

@@ -76,12 +76,16 @@ struct Generic {
 
   // A tile holds this many tokens or query rows, and at most this many vectors of sums.
   static constexpr int kIntTokens = 4, kIntSums = 8;
+  // Fewer tokens, if that is faster for codes that need no unpacking.
+  static constexpr int kByteTokens = INT32_MAX;
   static constexpr int kFloatRows = 6, kFloatSums = 12;
   // Whether dot() adds neighbouring products in 16 bits, where they could saturate.
   static constexpr bool kPairsSaturate = false;
 
   static TREADLE_INLINE Floats splat(float value) { return value - Floats{}; }
   static TREADLE_INLINE Ints splat_word(const void* from) { return load<int32_t>(from) + Ints{}; }
+  // Keeps the compiler from loading a value again for each use.
+  static TREADLE_INLINE Ints in_register(Ints value) { return value; }
   static TREADLE_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
   static TREADLE_INLINE Words load_halves(const void* from) {

@@ -6,6 +6,12 @@ namespace {
 
 struct Avx2 : Avx256 {
   static constexpr bool kPairsSaturate = true;
+  static constexpr int kByteTokens = 2;
+
+  static TREADLE_INLINE Ints in_register(Ints value) {
+    TREADLE_KEEP_IN_REGISTER(value);
+    return value;
+  }
 
   static TREADLE_INLINE __m256i add_halves(__m256i pairs) {
     return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
