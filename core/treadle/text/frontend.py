@@ -40,6 +40,12 @@ class Frontend:
         defaults = self._defaults
         model_ends = () if params.ignore_eos else defaults.end_tokens
         ends = {end for end in model_ends if 0 <= end < self.limits.vocab_size}
+        ends.update(params.stop_token_ids)
+        if params.min_tokens and len(ends) == self.limits.vocab_size:
+            raise InvalidRequestError(
+                "stop_token_ids leaves no token with which to reach min_tokens. Shorten it.",
+                "stop_token_ids",
+            )
         top_k = max(0, _given(params.top_k, defaults.top_k))
         seed = _given(params.seed, secrets.randbits(64))
         jobs = (
@@ -49,7 +55,7 @@ class Frontend:
                 max_tokens=max_tokens,
                 seed=_choice_seed(seed, choice),
                 min_tokens=params.min_tokens,
-                end_tokens=sorted(ends.union(params.stop_token_ids)),
+                end_tokens=sorted(ends),
                 # top_k 1 means greedy, even where the two best tokens tie.
                 temperature=0 if top_k == 1 else _given(params.temperature, defaults.temperature),
                 top_k=top_k,

@@ -14,7 +14,11 @@ HeadLayout head_layout(CacheType type, int head_size) {
 }
 
 KvCache::KvCache(CacheType type, int layers, int heads, int head_size, int blocks)
-    : type(type), layers(layers), heads(heads), blocks(blocks), layout(head_layout(type, head_size)) {
+    : type(type),
+      layers(layers),
+      heads(heads),
+      blocks(blocks),
+      layout(head_layout(type, head_size)) {
   require(layers > 0 && heads > 0 && blocks > 0, "a cache cannot be empty");
   require(blocks <= INT32_MAX / kBlockTokens, "the cache has more slots than int32 can number");
   data_ = allocate_pages(size_t(layers) * blocks * block_stride());
@@ -41,8 +45,8 @@ void KvCache::write(Runtime& runtime, int layer, const Matrix& keys, const Matri
   runtime.pool.run(runs * heads, [&](int task) {
     const int run = task / heads, index = task % heads, column = index * layout.head_size;
     for (int token = starts[run]; token < starts[run + 1]; token++) {
-      write_head(layout, head(layer, slots[token] / kBlockTokens, index), slots[token] % kBlockTokens,
-                 keys.row(token) + column, values.row(token) + column);
+      write_head(layout, head(layer, slots[token] / kBlockTokens, index),
+                 slots[token] % kBlockTokens, keys.row(token) + column, values.row(token) + column);
     }
   });
 }

@@ -39,7 +39,8 @@ class Linear {
 
  private:
   void prepare(int tile, int part) const {
-    const int first = part * kGroupsPerTask, last = std::min(first + kGroupsPerTask, weight_.groups());
+    const int first = part * kGroupsPerTask,
+              last = std::min(first + kGroupsPerTask, weight_.groups());
     const int whole = std::min(last, x_.columns / kGroupSize), width = kernel_.tile_tokens;
     for (int t = 0; t < std::min(width, x_.rows - tile * width); t++) {
       const float* row = x_.row(tile * width + t);
@@ -104,7 +105,8 @@ void linear(Runtime& runtime, const Matrix& x, const PackedWeight& weight, const
             const Matrix& out) {
   require_equal(x.columns, weight.columns, "matmul: the activations' width");
   require_equal(out.rows, x.rows, "matmul: the result's height");
-  require_equal(out.columns, weight.rows / (after.gated_silu ? 2 : 1), "matmul: the result's width");
+  require_equal(out.columns, weight.rows / (after.gated_silu ? 2 : 1),
+                "matmul: the result's width");
   require(!after.gated_silu || weight.rows % (2 * kPanelRows) == 0, "matmul: uneven gated halves");
   if (!after.bias.empty()) require_equal(after.bias.size(), weight.rows, "matmul: the bias's size");
   if (after.residual.data) {

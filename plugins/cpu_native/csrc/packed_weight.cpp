@@ -108,7 +108,8 @@ PackedWeight::PackedWeight(Runtime& runtime, Format format, int rows, int column
         const Code* source = static_cast<const Code*>(codes) + size_t(row) * columns;
         for (int g = 0; g < groups(); g++) {
           Code group[kGroupSize] = {};
-          std::copy_n(source + g * kGroupSize, std::min(kGroupSize, columns - g * kGroupSize), group);
+          std::copy_n(source + g * kGroupSize, std::min(kGroupSize, columns - g * kGroupSize),
+                      group);
           Packing<Block>::put(blocks[g], row % kPanelRows, group);
           if constexpr (kScaled<Block>) {
             blocks[g].scales[row % kPanelRows] = scales[size_t(row) * groups() + g];

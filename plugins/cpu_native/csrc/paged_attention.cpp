@@ -90,7 +90,8 @@ class PagedAttention {
         bundle.partials = floats;
         floats += size_t(bundle.segments) * bundle.rows * stride_;
         split_.push_back(index);
-        for (int segment = 0; segment < bundle.segments; segment++) tasks_.push_back({index, segment});
+        for (int segment = 0; segment < bundle.segments; segment++)
+          tasks_.push_back({index, segment});
       } else {
         tasks_.push_back({index, -1});
       }
@@ -118,7 +119,8 @@ class PagedAttention {
                          cache_.block_stride(),
                          &sequences_.block_tables[bundle.sequence * sequences_.table_width]};
     const auto attend_to = [&](int segment, float* partials) {
-      runtime_.kernels.cache[int(cache_.type)].attend(rows, bundle.first_segment + segment, partials);
+      runtime_.kernels.cache[int(cache_.type)].attend(rows, bundle.first_segment + segment,
+                                                      partials);
       return partials;
     };
     if (task.segment >= 0) {
@@ -168,7 +170,8 @@ void check_sequences(const Sequences& sequences, const KvCache& cache, int token
   require_equal(tables.size(), (starts.size() - 1) * width, "attention: the block tables' size");
   require_below(positions, int64_t{width} * kBlockTokens, "attention: positions");
   for (size_t sequence = 0; sequence + 1 < starts.size(); sequence++) {
-    const Indexes own = positions.subspan(starts[sequence], starts[sequence + 1] - starts[sequence]);
+    const Indexes own =
+        positions.subspan(starts[sequence], starts[sequence + 1] - starts[sequence]);
     if (own.empty()) continue;
     require(std::ranges::is_sorted(own), "attention: a sequence's positions must rise");
     require_below(tables.subspan(sequence * width, own.back() / kBlockTokens + 1), cache.blocks,

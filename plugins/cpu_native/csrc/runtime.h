@@ -47,7 +47,8 @@ inline void require_equal(int64_t got, int64_t wanted, const char* what) {
 
 inline void require_below(Indexes indexes, int64_t limit, const char* what) {
   if (std::ranges::all_of(indexes, [&](int32_t i) { return 0 <= i && i < limit; })) return;
-  throw std::invalid_argument(std::string(what) + " must be from 0 to " + std::to_string(limit - 1));
+  throw std::invalid_argument(std::string(what) + " must be from 0 to " +
+                              std::to_string(limit - 1));
 }
 
 // Calls body(row) for each row, in tasks large enough to be worth handing to another thread.

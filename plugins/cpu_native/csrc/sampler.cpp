@@ -73,7 +73,8 @@ int pick(Floats weights, float cutoff, double uniform) {
     before.push_back(before.back() + mass_from(run_of(weights, run), cutoff));
   }
   const double target = std::clamp(uniform * before.back(), 0., std::nextafter(before.back(), 0));
-  const size_t run = std::upper_bound(before.begin(), before.end() - 1, target) - before.begin() - 1;
+  const size_t run =
+      std::upper_bound(before.begin(), before.end() - 1, target) - before.begin() - 1;
   double passed = before[run];
   int chosen = -1;
   for (const float& weight : run_of(weights, run)) {

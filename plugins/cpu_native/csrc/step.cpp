@@ -25,7 +25,8 @@ void Step::run(Frame frame) {
   for (Buffer& buffer : buffers_) {
     const size_t floats = std::max(size_t(buffer.widest[false]) * frame.rows(false),
                                    size_t(buffer.widest[true]) * frame.rows(true));
-    frame.buffers.push_back(buffer.memory.reserve<float>(std::max<size_t>(floats, buffer.widest[true])));
+    frame.buffers.push_back(
+        buffer.memory.reserve<float>(std::max<size_t>(floats, buffer.widest[true])));
   }
   for (const Op& op : ops_) op(frame);
 }

@@ -38,8 +38,8 @@ class ThreadPool {
       for (int task = 0; task < tasks; task++) body(task);
       return;
     }
-    run_shared(tasks, [](const void* job, int task) { (*static_cast<const Body*>(job))(task); },
-               &body);
+    run_shared(
+        tasks, [](const void* job, int task) { (*static_cast<const Body*>(job))(task); }, &body);
   }
 
  private:

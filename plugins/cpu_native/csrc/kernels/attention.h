@@ -54,8 +54,8 @@ struct AttentionTile {
     for (int key = begin; key < end; key += kWidth) {
       const auto* keys = reinterpret_cast<const Element*>(head_at(key)) + key % kBlockTokens;
       // While these keys are scored, their values come in from memory.
-      const char* ahead = head_at(key) + rows.layout.values_offset +
-                          key % kBlockTokens * size * sizeof(Element);
+      const char* ahead =
+          head_at(key) + rows.layout.values_offset + key % kBlockTokens * size * sizeof(Element);
       Floats sums[Rows][kVectors] = {};
       for (int i = 0; i < size; i++) {
         __builtin_prefetch(ahead + i * kWidth * sizeof(Element), 0, 2);
@@ -106,16 +106,15 @@ struct AttentionTile {
             reinterpret_cast<const Element*>(head_at(key) + rows.layout.values_offset) +
             column / 32 * 32 * kBlockTokens + column % 32;
         // While these values are weighed, the next segment's keys come in from memory.
-        const char* ahead = head_at(lesser(key + kSegmentKeys, last_key)) +
-                            column * kBlockTokens * sizeof(Element);
+        const char* ahead =
+            head_at(lesser(key + kSegmentKeys, last_key)) + column * kBlockTokens * sizeof(Element);
         const int count = lesser(kBlockTokens, end - key);
         for (int i = 0; i < count; i++) {
           __builtin_prefetch(ahead + i * kWidth * sizeof(Element), 0, 2);
           add_outer_product<S>(
               sums, [&](int r) TREADLE_LAMBDA { return scores[r][key + i]; },
-              [&](int v) TREADLE_LAMBDA {
-                return load_cached<S, Type>(values + i * 32 + v * kLanes);
-              });
+              [&](int v)
+                  TREADLE_LAMBDA { return load_cached<S, Type>(values + i * 32 + v * kLanes); });
         }
       }
       for_tile<Rows, kVectors>([&](int r, int v) TREADLE_LAMBDA {

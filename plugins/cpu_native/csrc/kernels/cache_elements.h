@@ -17,7 +17,8 @@ TREADLE_INLINE typename S::Floats load_cached(const CacheElement<Type>* from) {
   if constexpr (Type == CacheType::kFloat16) return S::load_float16(from);
   if constexpr (Type == CacheType::kBfloat16) return Floats(S::load_halves(from) << 16);
   if constexpr (Type == CacheType::kFloat32) return load<Floats>(from);
-  if constexpr (Type == CacheType::kInt8) return __builtin_convertvector(S::load_bytes(from), Floats);
+  if constexpr (Type == CacheType::kInt8)
+    return __builtin_convertvector(S::load_bytes(from), Floats);
 }
 
 // Converts one head, padded with zeros, and returns its scale.

@@ -45,8 +45,8 @@ template <class S>
 TREADLE_INLINE void store_bfloat16(void* to, typename S::Floats value) {
   using Words = typename S::Words;
   const Words bits = Words(value), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  store(to, __builtin_convertvector(value == value ? rounded : Words{} + 0x7fc0,
-                                    typename S::Halves));
+  store(to,
+        __builtin_convertvector(value == value ? rounded : Words{} + 0x7fc0, typename S::Halves));
 }
 
 // Calls body(read, write) for each vector of a row. In a short last one, read() pads with zeros.

@@ -90,7 +90,8 @@ struct QuantizedTile {
   template <class Block>
   static void run(const Block* blocks, int groups, const QuantizedGroup* x, int tokens, float* out,
                   Prefetcher& prefetcher) {
-    constexpr int kMost = std::is_same_v<Block, Int4Block> ? S::kIntTokens : lesser(S::kIntTokens, S::kByteTokens);
+    constexpr int kMost =
+        std::is_same_v<Block, Int4Block> ? S::kIntTokens : lesser(S::kIntTokens, S::kByteTokens);
     for (int t = 0; t < tokens; t += kMost) {
       with_constant<kMost>(tokens - t, [&]<int Tokens>() TREADLE_LAMBDA {
         constexpr int kVectors = tile_vectors<S>(Tokens, S::kIntSums);
@@ -111,8 +112,8 @@ struct QuantizedTile {
     for (const Block* end = block + groups; block < end; block++, x += Stride) {
       prefetcher.step();
       Ints sums[Tokens][Vectors];
-      for_tile<Tokens, Vectors>(
-          [&](int t, int v) TREADLE_LAMBDA { sums[t][v] = S::splat_word(&x[t].start); });
+      for_tile<Tokens, Vectors>([&](int t, int v)
+                                    TREADLE_LAMBDA { sums[t][v] = S::splat_word(&x[t].start); });
       TREADLE_UNROLL
       for (int quad = 0; quad < kQuads; quad++) {
         for_outer_product<Tokens, Vectors>(

@@ -17,7 +17,8 @@ void append_embed(Step& step, const PackedWeight& weight, Value out) {
 }
 
 void append_rms_norm(Step& step, Value x, const Floats& weight, float epsilon, Value out) {
-  step.append({x, out}, [=](const Frame& f) { rms_norm(f.runtime, f[x], weight, epsilon, f[out]); });
+  step.append({x, out},
+              [=](const Frame& f) { rms_norm(f.runtime, f[x], weight, epsilon, f[out]); });
 }
 
 void append_linear(Step& step, Value x, const PackedWeight& weight, const Floats& bias, bool gated,
@@ -59,7 +60,8 @@ void append_add(Step& step, Value a, Value b, Value out) {
 }
 
 void append_select_rows(Step& step, Value x, Value out) {
-  step.append({x, out}, [=](const Frame& f) { select_rows(f.runtime, f[x], f.logit_rows, f[out]); });
+  step.append({x, out},
+              [=](const Frame& f) { select_rows(f.runtime, f[x], f.logit_rows, f[out]); });
 }
 
 void run(Step& step, Runtime& runtime, IndexVector tokens, IndexVector positions, IndexVector slots,

@@ -34,8 +34,8 @@ void pack(PackedWeight* self, Runtime& runtime, Format format, Array<const uint8
     require_equal(scales->shape(1), divide_up(columns, kGroupSize), "the scales' width");
   }
   const Working working(runtime);
-  new (self) PackedWeight(runtime, format, rows, columns, codes.data(),
-                          scales ? scales->data() : nullptr);
+  new (self)
+      PackedWeight(runtime, format, rows, columns, codes.data(), scales ? scales->data() : nullptr);
 }
 
 void bind_weights(nb::module_& module) {
@@ -74,8 +74,9 @@ void bind_cache(nb::module_& module) {
       .value("float32", CacheType::kFloat32)
       .value("int8", CacheType::kInt8);
   module.def(
-      "head_bytes", [](CacheType type, int head_size) { return head_layout(type, head_size).bytes; },
-      "type"_a, "head_size"_a);
+      "head_bytes",
+      [](CacheType type, int head_size) { return head_layout(type, head_size).bytes; }, "type"_a,
+      "head_size"_a);
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<CacheType, int, int, int, int>(), "type"_a, "layers"_a, "heads"_a,
            "head_size"_a, "blocks"_a)

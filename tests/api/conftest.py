@@ -1,0 +1,21 @@
+import pytest
+
+from tests.support import models
+from tests.support.servers import serving
+
+
+@pytest.fixture(scope="session")
+def real():
+    """The real small model, in float32 so that transformers can judge it."""
+    exact = ("--load-in-low-bit", "fp32", "--kv-cache-dtype", "float32")
+    with serving(models.SMOL, "--served-model-name", "smol", *exact) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random model whose tokens are bytes. It runs one request at a time, for as long as told."""
+    folder = tmp_path_factory.mktemp("tiny")
+    models.save_model(folder, "qwen2", max_position_embeddings=1_000_000)
+    with serving("--model", folder, "--served-model-name", "tiny", "--max-num-seqs", 1) as server:
+        yield server

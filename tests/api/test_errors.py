@@ -1,0 +1,83 @@
+import json
+
+import httpx
+import openai
+import pytest
+
+HELLO = [{"role": "user", "content": "hello"}]
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+VALID = {"completions": {"prompt": "hello"}, "chat/completions": {"messages": HELLO}}
+
+
+@pytest.mark.parametrize(
+    ("route", "changes", "field"),
+    [
+        ("completions", {"prompt": None}, "prompt"),
+        ("completions", {"prompt": ""}, "prompt"),
+        ("completions", {"prompt": []}, "prompt"),
+        ("completions", {"prompt": [300]}, "prompt"),
+        ("completions", {"prompt": [-1]}, "prompt"),
+        ("completions", {"prompt": "\ud800"}, "prompt"),
+        ("completions", {"temperature": -1}, "temperature"),
+        ("completions", {"temperature": float("nan")}, "temperature"),
+        ("completions", {"temperature": "hot"}, "temperature"),
+        ("completions", {"top_p": 2}, "top_p"),
+        ("completions", {"top_k": 10**30}, "top_k"),
+        ("completions", {"n": 0}, "n"),
+        ("completions", {"seed": 2**70}, "seed"),
+        ("completions", {"max_tokens": -1}, "max_tokens"),
+        ("completions", {"min_tokens": 17}, "min_tokens"),
+        ("completions", {"logprobs": 21}, "logprobs"),
+        ("completions", {"stop": [""]}, "stop"),
+        ("completions", {"stop": ["a", 1]}, "stop[1]"),
+        ("completions", {"stop_token_ids": [300]}, "stop_token_ids"),
+        ("completions", {"logit_bias": {"300": 1}}, "logit_bias"),
+        ("completions", {"logit_bias": {"1": 101}}, "logit_bias"),
+        ("completions", {"logit_bias": {"one": 1}}, "logit_bias.one"),
+        ("completions", {"suffix": "end"}, "suffix"),
+        ("completions", {"min_tokens": 1, "stop_token_ids": list(range(300))}, "stop_token_ids"),
+        ("chat/completions", {"messages": []}, "messages"),
+        ("chat/completions", {"messages": [{"role": "user"}]}, "messages[0].content"),
+        ("chat/completions", {"messages": [{"role": "cat", "content": ""}]}, "messages[0].role"),
+        ("chat/completions", {"messages": [{"role": "user", "content": "\udfff"}]}, "messages"),
+        ("chat/completions", {"messages": IMAGE}, "messages[0].content[0].type"),
+        ("chat/completions", {"top_logprobs": 2}, "top_logprobs"),
+        ("chat/completions", {"response_format": {"type": "json_object"}}, "response_format"),
+        ("chat/completions", {"tools": [{"type": "function"}]}, "tools"),
+    ],
+    ids=lambda value: ascii(value)[:40],
+)
+def test_a_bad_request_is_a_400_that_names_its_field(tiny, route, changes, field):
+    body = json.dumps({**VALID[route], "stream": True, **changes})
+    response = httpx.post(f"{tiny.url}/v1/{route}", content=body)
+    assert response.status_code == 400
+    error = response.json()["error"]
+    assert (error["param"], error["type"]) == (field, "invalid_request_error")
+    assert field in error["message"]
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 10**5, b'{"\\ud800":1}'], ids=len
+)
+def test_a_body_that_is_not_a_request_is_a_400(tiny, body):
+    response = httpx.post(f"{tiny.url}/v1/completions", content=body)
+    assert (response.status_code, response.json()["error"]["type"]) == (
+        400,
+        "invalid_request_error",
+    )
+
+
+def test_the_sdk_raises_its_own_errors(real):
+    with pytest.raises(openai.NotFoundError, match="Use 'smol'") as caught:
+        real.client().chat.completions.create(model="gpt-4", messages=HELLO)
+    assert (caught.value.param, caught.value.code) == ("model", "model_not_found")
+    with pytest.raises(openai.BadRequestError, match=r"8192 tokens.* 9000 in the prompt") as caught:
+        real.client().completions.create(model="smol", prompt=[5] * 9000, stream=True)
+    assert caught.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(("path", "status"), [("/v1/embeddings", 404), ("/v1/completions", 405)])
+def test_wrong_paths_and_methods_have_the_same_shape(tiny, path, status):
+    response = httpx.get(tiny.url + path)
+    assert response.status_code == status
+    assert set(response.json()["error"]) == {"message", "type", "param", "code"}

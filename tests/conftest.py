@@ -1,0 +1,27 @@
+import importlib.util
+import sys
+
+import pytest
+
+from tests.support import models
+
+
+def pytest_addoption(parser):
+    parser.addoption("--native-module", help="another build of cpu_native's kernels to test")
+
+
+def pytest_configure(config):
+    from hypothesis import settings
+
+    settings.register_profile("treadle", derandomize=True, deadline=None, database=None)
+    settings.load_profile("treadle")
+    if path := config.getoption("--native-module"):
+        spec = importlib.util.spec_from_file_location("treadle_cpu_native._native", path)
+        sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    """The folder of a small random Qwen2 with biases."""
+    return models.save_model(tmp_path_factory.mktemp("qwen"), "qwen2")

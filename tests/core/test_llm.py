@@ -1,0 +1,127 @@
+"""The Python API, and each sampling parameter through it."""
+
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+from tests.support import models
+from treadle import LLM, InvalidRequestError, SamplingParams
+
+PROMPT = models.random_tokens(20)
+
+
+@pytest.fixture(scope="module")
+def llm(qwen):
+    return LLM(qwen, load_in_low_bit="fp32", dtype="float32")
+
+
+def complete(llm, prompt=PROMPT, **settings):
+    return llm.generate(prompt, SamplingParams(**{"max_tokens": 30, "temperature": 0, **settings}))[
+        0
+    ]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 1.7},
+        {"presence_penalty": -1.5},
+        {"frequency_penalty": -0.9},
+        {"logit_bias": {7: 4.0, 9: 4.5}, "presence_penalty": 0.5, "frequency_penalty": 0.5},
+    ],
+    ids=str,
+)
+def test_penalties_and_bias_follow_their_definitions(llm, qwen, settings):
+    oracle, tokens = models.load_oracle(qwen), list(PROMPT)
+    repetition = transformers.RepetitionPenaltyLogitsProcessor(
+        settings.get("repetition_penalty", 1.0)
+    )
+    for _ in range(30):
+        seen = torch.tensor([tokens])
+        logits = repetition(seen, oracle(seen).logits[:, -1].detach())[0]
+        for token, bias in settings.get("logit_bias", {}).items():
+            logits[token] += bias
+        for token, count in Counter(tokens[len(PROMPT) :]).items():
+            logits[token] -= settings.get("presence_penalty", 0)
+            logits[token] -= settings.get("frequency_penalty", 0) * count
+        tokens.append(int(logits.argmax()))
+    got = complete(llm, ignore_eos=True, **settings).token_ids
+    assert got == tokens[len(PROMPT) :] != complete(llm, ignore_eos=True).token_ids
+
+
+@pytest.mark.parametrize("limit", [{"top_k": 1}, {"top_p": 0.0}, {"min_p": 1.0}], ids=str)
+def test_the_tightest_limits_are_greedy(llm, limit):
+    assert complete(llm, temperature=2, **limit) == complete(llm) != complete(llm, temperature=2)
+
+
+def test_a_seed_repeats_and_choices_differ(llm):
+    def choices(seed, n):
+        params = SamplingParams(seed=seed, n=n, max_tokens=10)
+        return [tuple(choice.token_ids) for choice in llm.generate(PROMPT, params)]
+
+    assert choices(-1, 3) == choices(-1, 3)
+    assert choices(-1, 1) == choices(-1, 3)[:1]
+    assert len({*choices(-1, 3), *choices(0, 3), *choices(None, 1), *choices(None, 1)}) == 8
+
+
+def test_draws_follow_the_models_distribution(llm, qwen):
+    results = llm.generate([PROMPT] * 16, SamplingParams(n=128, max_tokens=1, top_k=3))
+    wanted = models.oracle_logprobs(models.load_oracle(qwen), PROMPT)[-1].topk(3)
+    counts = Counter(result.token_ids[0] for result in results)
+    shares = [counts[token] / 2048 for token in wanted.indices.tolist()]
+    assert shares == pytest.approx(wanted.values.softmax(0).tolist(), abs=0.07)  # six deviations
+
+
+def test_logprobs_are_the_models_own(llm):
+    plain = complete(llm, logprobs=5, max_tokens=1).logprobs[0]
+    bent = complete(llm, logprobs=5, max_tokens=1, logit_bias={3: 100}, temperature=0.5).logprobs[0]
+    assert (bent.token_id, bent.top) == (3, plain.top)
+    assert bent.logprob < plain.logprob
+
+
+def test_end_tokens_min_tokens_and_ignore_eos(llm):
+    eager = {"logit_bias": {models.END: 100}}
+    ended = complete(llm, **eager)
+    assert (ended.token_ids, ended.text, ended.finish_reason) == ([models.END], "", "stop")
+    assert complete(llm, min_tokens=4, **eager).token_ids.index(models.END) == 4
+    endless = complete(llm, ignore_eos=True, **eager)
+    assert (endless.token_ids, endless.finish_reason) == ([models.END] * 30, "length")
+
+
+def test_stop_token_ids_end_a_reply_even_with_ignore_eos(llm):
+    tokens = complete(llm).token_ids
+    stopped = complete(llm, stop_token_ids=[tokens[5]], ignore_eos=True)
+    assert stopped.token_ids == tokens[: tokens.index(tokens[5]) + 1]
+    assert stopped.finish_reason == "stop"
+
+
+def test_defaults_and_end_tokens_come_from_the_generation_config(llm, qwen, tmp_path):
+    wanted = complete(llm, repetition_penalty=1.7).token_ids
+    folder = shutil.copytree(qwen, tmp_path / "tuned")
+    defaults = {"top_k": 1, "repetition_penalty": 1.7, "eos_token_id": [models.END, wanted[20]]}
+    models.edit_json(folder / "generation_config.json", **defaults)
+    tuned = LLM(folder, load_in_low_bit="fp32", dtype="float32")
+    assert tuned.generate(PROMPT)[0].token_ids == wanted[: wanted.index(wanted[20]) + 1]
+    assert complete(tuned, repetition_penalty=1, ignore_eos=True) == complete(llm, ignore_eos=True)
+
+
+def test_a_reply_may_fill_the_context_and_no_more(qwen):
+    llm = LLM(qwen, max_model_len=32, max_num_seqs=1)
+    assert len(complete(llm, max_tokens=None, ignore_eos=True).token_ids) == 12
+    with pytest.raises(InvalidRequestError, match=r"32 tokens.* 20 in the prompt and 13"):
+        complete(llm, max_tokens=13)
+
+
+def test_several_prompts_and_conversations_keep_their_order(llm, qwen):
+    params = SamplingParams(temperature=0, max_tokens=5)
+    assert llm.generate(["a", PROMPT], params) == [
+        complete(llm, p, max_tokens=5) for p in ("a", PROMPT)
+    ]
+    chats = [[{"role": "user", "content": text}] for text in ("你好", "hello")]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(qwen)
+    wanted = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    assert [result.prompt_token_ids for result in llm.chat(chats, params)] == wanted
+    assert llm.chat(chats[1], params) == llm.chat(chats, params)[1:]

@@ -1,0 +1,106 @@
+import pytest
+
+from treadle import TreadleError
+from treadle.config import EngineConfig, parse_size
+from treadle.engine.cache_size import plan_cache
+from treadle.resources import available_memory, choose_threads
+
+GB = 10**9
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """Eight cores of two threads each, and whichever other files a test adds."""
+
+    def make(files):
+        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        siblings = {topology.format(cpu): f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)}
+        for name, text in {**siblings, **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text + "\n")
+        return tmp_path
+
+    return make
+
+
+V2 = {"proc/self/cgroup": "0::/pod/box", "sys/fs/cgroup/pod/box/cpu.max": "max 100000"}
+V1 = {"proc/self/cgroup": "4:memory:/box\n2:cpu,cpuacct:/box"}
+
+
+@pytest.mark.parametrize(
+    ("files", "cpus", "threads"),
+    [
+        ({}, range(16), 8),
+        ({}, [0, 8, 3], 2),
+        (V2, range(16), 8),
+        ({**V2, "sys/fs/cgroup/pod/cpu.max": "350000 100000"}, range(16), 3),
+        ({**V2, "sys/fs/cgroup/cpu.max": "50000 100000"}, range(16), 1),
+        (
+            {
+                **V1,
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "400000",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+            },
+            range(16),
+            4,
+        ),
+    ],
+)
+def test_threads_follow_affinity_cores_and_quota(machine, files, cpus, threads):
+    assert choose_threads(machine(files), set(cpus))[0] == threads
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            **V2,
+            "sys/fs/cgroup/pod/box/memory.max": "max",
+            "sys/fs/cgroup/pod/memory.max": "5000",
+            "sys/fs/cgroup/pod/memory.stat": "anon 1000\nfile 3000",
+        },
+        {
+            **V1,
+            "sys/fs/cgroup/memory/box/memory.limit_in_bytes": "5000",
+            "sys/fs/cgroup/memory/box/memory.stat": "total_rss 1000\ntotal_cache 3000",
+        },
+    ],
+)
+def test_memory_is_what_the_cgroup_leaves(machine, files):
+    assert available_memory(machine(files)) == 4000
+
+
+def plan(memory, context=8192, **settings):
+    """A gigabyte of weights, and a megabyte for each block of 32 tokens."""
+    result = plan_cache(EngineConfig(model="", **settings), context, memory, GB, 32, 10**6)
+    return result.blocks, result.context
+
+
+def test_the_cache_fits_the_model_and_the_memory():
+    assert plan(64 * GB) == (4000, 8192)
+    assert plan(3 * GB) == (1000, 8192)
+    assert plan(64 * GB, context=160_000) == (5000, 160_000)
+    assert plan(64 * GB, max_model_len=64, max_num_seqs=3) == (6, 64)
+    assert plan(64 * GB, kv_cache_memory="100MB") == (100, 3200)
+
+
+@pytest.mark.parametrize(
+    ("memory", "settings", "message"),
+    [
+        (GB // 2, {}, "weights take 1.0 GB"),
+        (2 * GB, {"kv_cache_memory": "3GB"}, "weights leave 1.0 GB"),
+        (9 * GB, {"kv_cache_memory": "10MB", "max_model_len": 999}, "holds 320 tokens"),
+        (9 * GB, {"max_model_len": 9000}, "over the model's context of 8192"),
+        (9 * GB, {"kv_cache_memory": "lots"}, "not a size"),
+        (9 * GB, {"threads": 0}, "--threads must be from 1"),
+        (9 * GB, {"load_in_low_bit": "int3"}, "Use one of: sym_int4"),
+    ],
+)
+def test_settings_that_cannot_be_met_are_errors(memory, settings, message):
+    with pytest.raises(TreadleError, match=message):
+        plan(memory, **settings)
+
+
+def test_sizes():
+    sizes = [parse_size(size) for size in ("512MB", "1.5 gb", "2GiB", "4G", 77)]
+    assert sizes == [512 * 10**6, 1_500_000_000, 2 * 2**30, 4 * GB, 77]

@@ -1,0 +1,50 @@
+"""A real `treadle serve` process on loopback."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+SERVE = [sys.executable, "-m", "treadle_api", "serve"]
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+    log: Path
+
+    def client(self, key="none"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)
+
+    def post(self, route, **body):
+        return httpx.post(f"{self.url}/v1/{route}", json=body, timeout=120)
+
+    def engine(self):
+        [child] = psutil.Process(self.process.pid).children()
+        return child
+
+
+@contextlib.contextmanager
+def serving(*arguments):
+    with tempfile.NamedTemporaryFile() as file:
+        log = Path(file.name)
+        process = subprocess.Popen([*SERVE, *map(str, arguments), "--port", "0"], stderr=file)
+        try:
+            deadline = time.monotonic() + 300
+            while not (ready := re.search(r"Ready: .* at (\S+)/v1", log.read_text())):
+                assert process.poll() is None, log.read_text()
+                assert time.monotonic() < deadline, log.read_text()
+                time.sleep(0.05)
+            yield Server(ready[1], process, log)
+        finally:
+            process.terminate()
+            process.wait(30)
