@@ -2,17 +2,17 @@ import importlib.util
 import sys
 
 import pytest
+from hypothesis import settings
 
 from tests.support import models
 
 
 def pytest_addoption(parser):
     parser.addoption("--native-module", help="another build of cpu_native's kernels to test")
+    parser.addoption("--installed-python", help="a Python that has the wheel installed")
 
 
 def pytest_configure(config):
-    from hypothesis import settings
-
     settings.register_profile("treadle", derandomize=True, deadline=None, database=None)
     settings.load_profile("treadle")
     if path := config.getoption("--native-module"):

@@ -113,10 +113,10 @@ def test_pre_empted_jobs_resume_unchanged(qwen):
     assert computed(batches) > 4 * (30 + 89)  # so some were computed twice
 
 
-@pytest.mark.parametrize(("shared", "recomputed"), [(100, 1), (70, 30), (64, 36), (2, 100)])
+@pytest.mark.parametrize(("shared", "recomputed"), [(110, 1), (70, 40), (64, 46), (2, 110)])
 def test_a_cached_prefix_is_not_computed_again(qwen, shared, recomputed):
     first, batches = models.random_tokens(130), []
-    second = job_of(first[:shared] + [299] * (100 - shared), max_tokens=1)
+    second = job_of(first[:shared] + [299] * (110 - shared), max_tokens=1)
     wanted = alone(model_of(qwen), second)
     engine = start(model_of(qwen), batches)
     run(engine, [job_of(first)])
@@ -162,7 +162,7 @@ def test_repeated_text_takes_fewer_steps_with_drafts(qwen):
 
 
 def test_drafts_stop_when_they_are_refused_or_the_batch_is_large(qwen):
-    coin = {token: 100.0 for token in range(4)}
+    coin = dict.fromkeys(range(4), 100.0)
     job, batches = job_of([5], max_tokens=400, logit_bias=coin, temperature=5), []
     run(start(model_of(qwen), batches), [job])
     assert computed(batches) < 400 * 1.1

@@ -74,6 +74,7 @@ def test_sentencepiece_spaces_and_bytes(tmp_path):
     )
     backend.enable_truncation(2)
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    transformers.LlamaConfig().save_pretrained(tmp_path)
     tokenizer = Tokenizer(tmp_path)
     tokens = tokenizer.encode("a b你 a")
     assert stream(tokenizer, tokens)[0] == ["a", " b", "", "", "你", " a"]

@@ -34,10 +34,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments):
+def serving(*arguments, command=SERVE):
     with tempfile.NamedTemporaryFile() as file:
         log = Path(file.name)
-        process = subprocess.Popen([*SERVE, *map(str, arguments), "--port", "0"], stderr=file)
+        process = subprocess.Popen([*command, *map(str, arguments), "--port", "0"], stderr=file)
         try:
             deadline = time.monotonic() + 300
             while not (ready := re.search(r"Ready: .* at (\S+)/v1", log.read_text())):

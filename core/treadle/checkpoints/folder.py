@@ -40,6 +40,18 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_config(folder: Path) -> Any:
+    """transformers' view of config.json, with its defaults and in its current layout."""
+    from transformers import AutoConfig  # slow to import
+
+    path = folder / "config.json"
+    settings = read_json(path)
+    try:
+        return AutoConfig.for_model(**settings)
+    except Exception as error:
+        raise TreadleError(f"{path} is not valid ({describe(error)}). Correct it.") from error
+
+
 def _download(model: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm

@@ -5,10 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
-
-from treadle.checkpoints.folder import read_json
-from treadle.errors import TreadleError, describe
+from treadle.checkpoints.folder import read_config
+from treadle.errors import TreadleError
 from treadle.models.decoder import Decoder, lay_out
 from treadle.models.layout import ModelLayout
 from treadle.models.rotary import rotary_frequencies
@@ -31,17 +29,9 @@ _FAMILIES: dict[str, Callable[[Any, Decoder], Decoder]] = {"llama": _llama, "qwe
 
 def read_layout(folder: Path, tensor_names: Container[str]) -> ModelLayout:
     check_supported(folder)
-    path = folder / "config.json"
-    settings = read_json(path)
-    try:
-        config: Any = AutoConfig.for_model(**settings)
-        head_size = getattr(config, "head_dim", None)
-        head_size = head_size or config.hidden_size // config.num_attention_heads
-        frequencies = rotary_frequencies(config.rope_parameters, head_size)
-    except TreadleError:
-        raise
-    except Exception as error:
-        raise TreadleError(f"{path} is not valid ({describe(error)}). Correct it.") from error
+    config = read_config(folder)
+    head_size = getattr(config, "head_dim", None)
+    head_size = head_size or config.hidden_size // config.num_attention_heads
     if config.hidden_act not in ("silu", "swish"):
         raise TreadleError(
             f"The model's hidden_act, {config.hidden_act!r}, is not supported. Use one with silu."
@@ -55,7 +45,7 @@ def read_layout(folder: Path, tensor_names: Container[str]) -> ModelLayout:
         kv_heads=config.num_key_value_heads,
         head_size=head_size,
         epsilon=config.rms_norm_eps,
-        frequencies=frequencies,
+        frequencies=rotary_frequencies(config.rope_parameters, head_size),
         windows=(None,) * config.num_hidden_layers,
         # A fine-tune may keep the flag and still have trained and saved a head of its own.
         tied_head=config.tie_word_embeddings and "lm_head.weight" not in tensor_names,

@@ -45,7 +45,7 @@ class PagedCache:
     def copy_block(self, cache: Cache, source: int, target: int) -> None:
         for tensor in (cache.entries, cache.scales):
             if tensor is not None:
-                blocks = tensor.unflatten(1, (-1, _BLOCK_SIZE))
+                blocks = torch.unflatten(tensor, 1, (-1, _BLOCK_SIZE))
                 blocks[:, target] = blocks[:, source].clone()
 
 
@@ -58,7 +58,7 @@ def attention(cache: Cache, op: Attention, queries: Tensor, batch: Batch) -> Ten
         slots = table[seen // _BLOCK_SIZE] * _BLOCK_SIZE + seen % _BLOCK_SIZE
         keys, values = cache.read(op.layer, slots).unbind(dim=1)
         hidden = (seen > positions) | (seen <= positions - (op.window or len(seen)))
-        grouped = queries[start:end].unflatten(1, (kv_heads, -1, head_size))
+        grouped = torch.unflatten(queries[start:end], 1, (kv_heads, -1, head_size))
         scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * op.scale
         weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
         results.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))

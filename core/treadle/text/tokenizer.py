@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoints.folder import read_config
 from treadle.errors import InvalidRequestError, TreadleError, describe
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -15,8 +16,11 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer  # slow to import
 
+        config = read_config(folder)
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=False
+            )
             self._backend = self._tokenizer.backend_tokenizer
             # Without its files, transformers quietly makes a tokenizer that knows no words.
             self._anchor: int = self._backend.encode("a", add_special_tokens=False).ids[0]

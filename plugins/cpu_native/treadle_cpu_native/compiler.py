@@ -78,7 +78,8 @@ class _Builder:
         """Returns whether the following op was done within the matmul."""
         weight, (product,) = self._weights[op.weight], op.outputs
         x = self._live[op.inputs[0]]
-        fused, gated, residual = None, False, None
+        fused: Op | None = None
+        gated, residual = False, None
         if following and product in following.inputs and self._reads_left[product] == 1:
             if isinstance(following, GatedSilu) and weight.rows % (2 * _native.PANEL_ROWS) == 0:
                 fused, gated = following, True

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+NATIVE_SOURCES := $(shell find plugins/cpu_native/csrc -type f)
+CPP_SOURCES := $(shell find plugins tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.c')
+# The build folder is kept, so that a change to one kernel compiles only that.
+INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --no-build-isolation -Cbuild-dir=build/native
+
+.PHONY: serve test lint format
+
+serve: .venv/.treadle
+	$(BIN)/treadle serve $(MODEL) $(FLAGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(FLAGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES)
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CPP_SOURCES)
+
+.venv/.tools:
+	scripts/make-venv $(PYTHON) .venv
+	$(PIP) install scikit-build-core nanobind cmake ninja
+	touch $@
+
+.venv/.treadle: .venv/.tools pyproject.toml $(NATIVE_SOURCES)
+	@echo "Installing Treadle and compiling its kernels. The first time takes a few minutes."
+	@$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: .venv/.treadle
+	@$(INSTALL) --editable '.[dev,openvino]'
+	@touch $@
