@@ -1,0 +1,1 @@
+"""The `openvino` backend. Its modules are private."""

@@ -1,0 +1,116 @@
+"""The paged cache, in the layout of OpenVINO's PagedAttention."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.backend import CacheSpec
+from treadle_openvino.library import ov
+from treadle_openvino.runtime import Runtime
+
+_ELEMENT_TYPES = {"float16": "f16", "float32": "f32"}
+_HEAD_MULTIPLE = 16
+
+
+def padded_head_size(spec: CacheSpec) -> int:
+    """The attention kernels work on whole vectors. Zeros at a head's end change no score."""
+    return spec.head_size + -spec.head_size % _HEAD_MULTIPLE
+
+
+@dataclass(frozen=True, repr=False)
+class Blocks:
+    """A layer's keys or values: [blocks, heads, tokens, head_size], in host or device memory."""
+
+    tensor: Any
+    is_transposed: bool  # the last two axes are swapped
+
+    def read(self, block: int) -> Tensor:
+        """A copy, as [tokens, heads, head_size]."""
+        host = self._host_block()
+        self._region(block).copy_to(host)
+        return self._by_token(host)
+
+    def write(self, block: int, entries: Tensor) -> None:
+        host = self._host_block()
+        self._by_token(host).copy_(entries)
+        self._region(block).copy_from(host)
+
+    def _region(self, block: int) -> Any:
+        start, end = [block, 0, 0, 0], [block + 1, *list(self.tensor.get_shape())[1:]]
+        kind = ov.RemoteTensor if isinstance(self.tensor, ov.RemoteTensor) else ov.Tensor
+        return kind(self.tensor, ov.Coordinate(start), ov.Coordinate(end))
+
+    def _host_block(self) -> Any:
+        shape = [1, *list(self.tensor.get_shape())[1:]]
+        return ov.Tensor(self.tensor.get_element_type(), ov.Shape(shape))
+
+    def _by_token(self, host: Any) -> Tensor:
+        block = torch.from_numpy(host.data[0])
+        return block.permute(2, 0, 1) if self.is_transposed else block.permute(1, 0, 2)
+
+
+@dataclass(frozen=True, repr=False)
+class Cache:
+    spec: CacheSpec
+    block_size: int
+    layers: list[tuple[Blocks, Blocks]]  # keys and values
+    attention_requests: dict[Any, Any] = field(default_factory=dict)  # compiled for eager calls
+
+    @property
+    def element_type(self) -> str:
+        return _ELEMENT_TYPES[self.spec.dtype]
+
+    def read(self, blocks: Blocks, slots: Tensor) -> Tensor:
+        """[tokens, kv_heads * head_size]"""
+        entries = torch.empty(len(slots), self.spec.kv_heads, self.spec.head_size)
+        for block, tokens, offsets in _by_block(slots, self.block_size):
+            entries[tokens] = blocks.read(block)[offsets, :, : self.spec.head_size].float()
+        return entries.flatten(1)
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    runtime: Runtime
+
+    @property
+    def block_size(self) -> int:
+        return self.runtime.block_size
+
+    def block_bytes(self, spec: CacheSpec) -> int:
+        dtype: torch.dtype = getattr(torch, spec.dtype)
+        head_bytes = padded_head_size(spec) * dtype.itemsize
+        return spec.layers * 2 * spec.kv_heads * self.block_size * head_bytes
+
+    def allocate(self, spec: CacheSpec, blocks: int) -> Cache:
+        def make(is_transposed: bool) -> Blocks:
+            head = [self.block_size, padded_head_size(spec)]
+            shape = [blocks, spec.kv_heads, *(reversed(head) if is_transposed else head)]
+            element_type = getattr(ov.Type, _ELEMENT_TYPES[spec.dtype])
+            return Blocks(self.runtime.allocate(element_type, shape), is_transposed)
+
+        layers = [(make(not self.runtime.is_cpu), make(False)) for _ in range(spec.layers)]
+        return Cache(spec, self.block_size, layers)
+
+    def write(self, cache: Cache, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        size = cache.spec.head_size
+        for blocks, entries in zip(cache.layers[layer], (keys, values), strict=True):
+            heads = entries.unflatten(1, (-1, size))
+            for block, tokens, offsets in _by_block(slots, self.block_size):
+                stored = blocks.read(block)
+                stored[offsets, :, :size] = heads[tokens].to(stored.dtype)
+                stored[offsets, :, size:] = 0
+                blocks.write(block, stored)
+
+    def copy_block(self, cache: Cache, source: int, target: int) -> None:
+        for layer in cache.layers:
+            for blocks in layer:
+                blocks.write(target, blocks.read(source))
+
+
+def _by_block(slots: Tensor, block_size: int) -> list[tuple[int, Tensor, Tensor]]:
+    """Each block that the slots touch, a mask of the tokens in it, and their offsets there."""
+    blocks, offsets = slots // block_size, slots % block_size
+    masks = {block: blocks == block for block in set(blocks.tolist())}
+    return [(block, mask, offsets[mask]) for block, mask in masks.items()]

@@ -1,0 +1,44 @@
+"""One OpenVINO device, with the settings that every graph is compiled under."""
+
+from typing import Any
+
+from treadle.backend import GROUP_SIZE, Setup
+from treadle_openvino.disk_cache import DiskCache, default_folder
+from treadle_openvino.library import ov
+
+_DISK_LIMIT = 20 * 10**9
+
+
+class Runtime:
+    def __init__(self, setup: Setup) -> None:
+        self.core = ov.Core()
+        self.disk_cache = DiskCache(default_folder(), _DISK_LIMIT)
+        self.is_cpu = setup.device.name == "cpu"
+        self.device = "CPU" if self.is_cpu else f"GPU.{setup.device.name.partition(':')[2]}"
+        self.block_size = 32 if self.is_cpu else 16  # fixed by each device's attention kernel
+        self.properties: dict[str, Any] = {
+            "PERFORMANCE_HINT": "LATENCY",
+            # Rounds activations to int8 where the hardware gains by it: less than any named dtype.
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": GROUP_SIZE if setup.dtype == "auto" else 0,
+        }
+        if self.is_cpu:
+            self.properties |= {
+                # With bfloat16 activations, OpenVINO would change the cache's type as well.
+                "INFERENCE_PRECISION_HINT": "f32",
+                "INFERENCE_NUM_THREADS": setup.threads,
+                "ENABLE_HYPER_THREADING": True,  # or it caps the threads at the physical cores
+                "ENABLE_CPU_PINNING": False,  # or two servers would share the same first cores
+            }
+        else:
+            is_half = setup.dtype in ("auto", "float16")
+            self.properties["INFERENCE_PRECISION_HINT"] = "f16" if is_half else "f32"
+
+    def compile(self, model: Any, **properties: Any) -> Any:
+        return self.core.compile_model(model, self.device, self.properties | properties)
+
+    def allocate(self, element_type: Any, shape: list[int]) -> Any:
+        """A tensor that graphs change in place. A GPU would change only its copy of a host's."""
+        if self.is_cpu:
+            return ov.Tensor(element_type, ov.Shape(shape))
+        context = self.core.get_default_context(self.device)
+        return context.create_tensor(element_type, ov.Shape(shape), {})

@@ -1,0 +1,51 @@
+"""Canonical weights in the memory layout of OpenVINO's constants."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from treadle.backend import GROUP_SIZE, Weight
+
+INT4_ZERO = 8
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class PackedWeight:
+    """Quantized rows are padded to whole groups.
+
+    A byte of `sym_int4` holds two codes plus INT4_ZERO, the first in its low half.
+    """
+
+    format: str
+    columns: int
+    codes: Tensor
+    scales: Tensor | None
+    matmul_request: Any = None  # compiled by the first eager matmul, and freed with the weight
+
+    @property
+    def padded_columns(self) -> int:
+        return self.columns if self.scales is None else self.scales.shape[1] * GROUP_SIZE
+
+
+class PackedWeights:
+    def load(self, weight: Weight) -> PackedWeight:
+        codes, columns = weight.codes.contiguous(), weight.shape[1]
+        scales = None if weight.scales is None else weight.scales.contiguous()
+        if scales is not None and columns % GROUP_SIZE:
+            codes = functional.pad(codes, (0, -columns % GROUP_SIZE))
+        if weight.format == "sym_int4":
+            unsigned = (codes + INT4_ZERO).view(torch.uint8)
+            codes = unsigned[:, 0::2] | unsigned[:, 1::2] << 4
+        return PackedWeight(format=weight.format, columns=columns, codes=codes, scales=scales)
+
+    def rows(self, loaded: PackedWeight, indexes: Tensor) -> Tensor:
+        codes = loaded.codes[indexes]
+        if loaded.format == "sym_int4":
+            halves = torch.stack([codes & 15, codes >> 4], dim=2)
+            codes = halves.flatten(1).view(torch.int8) - INT4_ZERO
+        scales = None if loaded.scales is None else loaded.scales[indexes]
+        rows = Weight(format=loaded.format, codes=codes[:, : loaded.columns], scales=scales)
+        return rows.dequantize()
