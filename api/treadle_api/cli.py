@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from treadle import TreadleError, __version__
-from treadle_api import serve_command
+from treadle_api import contract_command, serve_command
 from treadle_api.bench import command as bench_command
 
 _INTERRUPTED = 130
@@ -19,16 +19,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     serve = commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False)
     serve_command.add_arguments(serve)
+    serve.set_defaults(run=serve_command.run)
     bench = commands.add_parser("bench", help="measure a server's speed", allow_abbrev=False)
     bench_command.add_arguments(bench)
+    contract = commands.add_parser("contract", help="test a backend", allow_abbrev=False)
+    contract_command.add_arguments(contract)
+    contract.set_defaults(run=contract_command.run)
 
     args, unknown = parser.parse_known_args(argv)
     try:
         if args.command == "bench":
             return bench_command.run(args, unknown)
         if unknown:
-            raise TreadleError(f"Unknown argument {unknown[0]}. See `treadle serve --help`.")
-        return serve_command.run(args)
+            raise TreadleError(
+                f"Unknown argument {unknown[0]}. See `treadle {args.command} --help`."
+            )
+        return int(args.run(args))
     except TreadleError as error:
         print(f"treadle: error: {error}", file=sys.stderr)
         return 1

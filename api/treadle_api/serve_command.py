@@ -5,8 +5,9 @@ import dataclasses
 from typing import Any
 
 from treadle import TreadleError
-from treadle.config import CHOICES, EngineConfig, flag
+from treadle.config import CHOICES, EngineConfig, flag, parse_options
 from treadle.host.discovery import installed_backends
+from treadle_api.backend_flags import add_backend_option
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     count = {"type": int, "metavar": "N"}
     setting("backend", "what runs the model", metavar="|".join(["auto", *installed_backends()]))
+    add_backend_option(engine.add_argument)
     setting("device", "one of the backend's devices, such as cpu")
     setting("cpu_isa", "force a tier of kernels, such as avx2 or portable", metavar="TIER")
     setting("threads", "by default, one for each physical core that is allowed", **count)
@@ -50,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
     if args.api_key is not None and not args.api_key.strip():
         raise TreadleError("--api-key is empty. Give a key, or leave the flag out to need none.")
     args.model = models.pop()
+    args.backend_options = parse_options(args.backend_option)
     config = EngineConfig(
         **{f.name: getattr(args, f.name) for f in dataclasses.fields(EngineConfig)}
     )

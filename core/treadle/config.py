@@ -1,7 +1,8 @@
 """The engine's settings. The server's flags and `LLM`'s arguments both end up here."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from treadle.errors import TreadleError
 
@@ -22,6 +23,7 @@ _MOST_THREADS = 4096
 class EngineConfig:
     model: str
     backend: str = "auto"
+    backend_options: dict[str, str] = field(default_factory=dict, hash=False)
     device: str = "auto"
     cpu_isa: str = "auto"
     load_in_low_bit: str = "sym_int8"
@@ -46,6 +48,11 @@ class EngineConfig:
                 raise TreadleError(f"{flag(name)} must be from 1 to {most}, not {value!r}.")
         if self.kv_cache_memory is not None:
             parse_size(self.kv_cache_memory)
+        options = self.backend_options
+        if not isinstance(options, dict) or not all(
+            isinstance(text, str) for text in (*options, *options.values())
+        ):
+            raise TreadleError('backend_options must be a dict of strings, like {"key": "4"}.')
 
     @property
     def cache_dtype(self) -> str:
@@ -54,6 +61,17 @@ class EngineConfig:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def parse_options(pairs: Iterable[str]) -> dict[str, str]:
+    """The values of `--backend-option`. As with other flags, the last for a key wins."""
+    options = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not key or not equals:
+            raise TreadleError(f"--backend-option {pair!r} is malformed. Write it as key=value.")
+        options[key] = value
+    return options
 
 
 def parse_size(size: int | str) -> int:

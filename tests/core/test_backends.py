@@ -6,7 +6,7 @@ from treadle import LLM, SamplingParams, TreadleError
 from treadle.backend import CONTRACT_VERSION, Device, Probe, hookimpl
 from treadle.config import EngineConfig
 from treadle.host.plugin import load_plugin
-from treadle.host.selection import choose_backend, load_plugins
+from treadle.host.selection import load_plugins, rank_backends
 
 
 class Offering:
@@ -34,13 +34,13 @@ class WrongSignature(Offering):
 
 def choose(backends, **settings):
     plugins = [load_plugin(name, backend) for name, backend in backends.items()]
-    return choose_backend(EngineConfig(model="", **settings), plugins).plugin.name
+    return rank_backends(EngineConfig(model="", **settings), plugins)[0].plugin.name
 
 
 def test_the_installed_backends_are_found_and_cpu_native_wins():
     plugins = load_plugins("auto")
     assert {"cpu_native", "reference"} <= {plugin.name for plugin in plugins}
-    assert choose_backend(EngineConfig(model=""), plugins).plugin.name == "cpu_native"
+    assert rank_backends(EngineConfig(model=""), plugins)[0].plugin.name == "cpu_native"
     with pytest.raises(TreadleError, match=r"'cuda' is installed.* cpu_native"):
         load_plugins("cuda")
 

@@ -8,7 +8,7 @@ from tests.support import backends
 from treadle import TreadleError
 from treadle.config import EngineConfig
 from treadle.host.plugin import Plugin
-from treadle.host.selection import choose_backend
+from treadle.host.selection import rank_backends
 from treadle_cpu_native import _native
 from treadle_cpu_native.tiers import probe_tiers
 
@@ -23,7 +23,7 @@ EVERYTHING = set.union(*(needs for _, needs in TIERS))
 
 def choose(features, **settings):
     plugin = Plugin("cpu_native", None, probe_tiers(TIERS, features))
-    return choose_backend(EngineConfig(model="", **settings), [plugin]).device.tier
+    return rank_backends(EngineConfig(model="", **settings), [plugin])[0].device.tier
 
 
 @pytest.mark.parametrize(

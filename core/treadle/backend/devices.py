@@ -1,6 +1,7 @@
 """What a probe reports, and what the core hands back once it has chosen."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +14,7 @@ class Device:
     memory: int  # bytes free for weights and cache
     formats: tuple[str, ...]
     cache_dtypes: tuple[str, ...]
-    batch_invariant: bool = False  # a row's logits never depend on the rest of the batch
+    batch_invariant: bool = False  # a row's logits depend on neither its batch nor the threads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,7 @@ class Unavailable:
     reason: str
     remedy: str
     tier: str | None = None
+    broken: bool = False  # worth a warning, unlike missing hardware or an extra not installed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,3 +39,4 @@ class Setup:
     device: Device
     threads: int
     dtype: str = "auto"  # the least precision that the user accepts for activations
+    options: Mapping[str, str] = field(default_factory=dict, hash=False)  # from --backend-option

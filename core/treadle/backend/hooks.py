@@ -21,8 +21,15 @@ _hookspec = pluggy.HookspecMarker(PROJECT)(firstresult=True)
 
 class Hooks(Protocol):
     @_hookspec
-    def treadle_probe(self) -> Probe:
-        """Report the devices that this backend can use here, or why there are none."""
+    def treadle_options(self) -> Mapping[str, str] | None:
+        """The keys that this backend takes from `--backend-option`, each with a line of help."""
+
+    @_hookspec
+    def treadle_probe(self, options: Mapping[str, str]) -> Probe:
+        """Report the devices that this backend can use here, or why there are none.
+
+        `options` has the declared keys that the user set. Raise TreadleError for a bad value.
+        """
 
     @_hookspec
     def treadle_open(self, setup: Setup) -> Any:

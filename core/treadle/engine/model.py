@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.backend import CacheSpec, Device, Setup, Step
+from treadle.backend import CacheSpec, Device, Step
 from treadle.checkpoints.loading import load_weights, weight_bytes
 from treadle.checkpoints.safetensors_files import Checkpoint
 from treadle.config import EngineConfig, format_size
 from treadle.engine.cache_size import plan_cache
 from treadle.engine.messages import Limits
-from treadle.host.kernels import Kernels, open_kernels
-from treadle.host.selection import choose_backend, load_plugins
+from treadle.host.kernels import Kernels
+from treadle.host.selection import load_plugins
+from treadle.host.start import start_backend
 from treadle.interpreter import Interpreter
 from treadle.models.families import read_layout
 from treadle.resources import choose_threads
@@ -33,13 +34,12 @@ class Model:
 def load_model(config: EngineConfig, folder: Path) -> Model:
     checkpoint = Checkpoint(folder)
     layout = read_layout(folder, checkpoint.names)
-    choice = choose_backend(config, load_plugins(config.backend))
-    device = choice.device
     threads, why_threads = (
         (config.threads, "set by --threads") if config.threads else choose_threads()
     )
-    setup = Setup(device=device, threads=threads, dtype=config.dtype)
-    kernels = open_kernels(choice.plugin.hooks, setup)
+    plugins = load_plugins(config.backend, config.backend_options)
+    choice, kernels = start_backend(config, plugins, threads)
+    device = choice.device
 
     spec = CacheSpec(
         layers=layout.layers,

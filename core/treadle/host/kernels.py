@@ -15,6 +15,7 @@ from treadle.backend import (
     WeightLoader,
 )
 from treadle.backend.hooks import Hooks
+from treadle.host.signatures import check_kernel
 from treadle.reference.attention import PagedCache, attention
 from treadle.reference.linear import CanonicalWeights, matmul
 from treadle.reference.sampler import draw_tokens
@@ -33,13 +34,24 @@ class Kernels:
 def open_kernels(hooks: Hooks, setup: Setup) -> Kernels:
     opened = hooks.treadle_open(setup=setup)
     runtime = setup if opened is None else opened
-    return Kernels(
+
+    def compile_step(program: Program, weights: Mapping[str, Any], cache: Any) -> Step | None:
+        step = hooks.treadle_compile(runtime=runtime, program=program, weights=weights, cache=cache)
+        if step is not None:
+            check_kernel("step", step, Step)
+        return step
+
+    kernels = Kernels(
         weights=hooks.treadle_weight_loader(runtime=runtime) or CanonicalWeights(),
         matmul=hooks.treadle_matmul(runtime=runtime) or matmul,
         cache=hooks.treadle_cache_ops(runtime=runtime) or PagedCache(),
         attention=hooks.treadle_attention(runtime=runtime) or attention,
         sampler=hooks.treadle_sampler(runtime=runtime) or draw_tokens,
-        compile=lambda program, weights, cache: hooks.treadle_compile(
-            runtime=runtime, program=program, weights=weights, cache=cache
-        ),
+        compile=compile_step,
     )
+    check_kernel("weights", kernels.weights, WeightLoader)
+    check_kernel("matmul", kernels.matmul, Matmul)
+    check_kernel("cache", kernels.cache, CacheOps)
+    check_kernel("attention", kernels.attention, AttentionKernel)
+    check_kernel("sampler", kernels.sampler, Sampler)
+    return kernels

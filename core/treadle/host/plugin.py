@@ -1,7 +1,8 @@
 """One backend's hooks, checked against the contract."""
 
-from dataclasses import dataclass
-from typing import cast
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import pluggy
 
@@ -9,6 +10,7 @@ from treadle.backend import CONTRACT_VERSION, Probe, Unavailable
 from treadle.backend.hooks import PROJECT, Hooks
 from treadle.errors import TreadleError, describe
 from treadle.host.discovery import import_backend
+from treadle.host.signatures import SkewError, check_hook
 
 _PAIRED_HOOKS = (
     ("treadle_weight_loader", "treadle_matmul"),
@@ -22,37 +24,63 @@ class Plugin:
     name: str
     hooks: Hooks
     probe: Probe
+    supplied: frozenset[str] = frozenset()  # the names of its hooks
+    options: Mapping[str, str] = field(default_factory=dict)  # its keys, and their help
+
+    def explain(self, problem: Unavailable) -> str:
+        part = f"{self.name} backend" + (f"'s {problem.tier} tier" if problem.tier else "")
+        return f"The {part} cannot be used: {problem.reason}. {problem.remedy}".rstrip()
 
 
-def load_plugin(name: str, implementation: object = None) -> Plugin:
+def load_plugin(
+    name: str, implementation: object = None, options: Mapping[str, str] | None = None
+) -> Plugin:
     """A backend that cannot be loaded has no devices, and its probe says why."""
     # A manager each: hooks from two backends must never mix.
     manager = pluggy.PluginManager(PROJECT)
-    manager.add_hookspecs(Hooks)
-    hooks = cast(Hooks, manager.hook)
+    declared: dict[str, str] = {}
     try:
         manager.register(implementation or import_backend(name), name)
-        probe = hooks.treadle_probe()
+        declared = dict(_call_early(manager, "treadle_options") or {})
+        own = {key: value for key, value in (options or {}).items() if key in declared}
+        probe = _call_early(manager, "treadle_probe", options=own)
         _check_contract(manager, probe)
-    except Exception as error:
-        broken = Unavailable(
-            reason=describe(error).rstrip("."),
-            remedy="Install a version of it that was made for this Treadle.",
-        )
-        probe = Probe(contract_version=CONTRACT_VERSION, unavailable=(broken,))
-    return Plugin(name, hooks, probe)
+        manager.add_hookspecs(Hooks)
+    except (Exception, SystemExit) as error:
+        probe = Probe(contract_version=CONTRACT_VERSION, unavailable=(as_unavailable(error),))
+    return Plugin(name, cast(Hooks, manager.hook), probe, frozenset(vars(manager.hook)), declared)
 
 
-def _check_contract(manager: pluggy.PluginManager, probe: Probe | None) -> None:
+def as_unavailable(error: BaseException, tier: str | None = None) -> Unavailable:
+    reason = str(error) if isinstance(error, SkewError) else describe(error)
+    remedy = "Install a version of it that was made for this Treadle, or use another --backend."
+    if isinstance(error, TreadleError):
+        remedy = ""  # it states its own
+    return Unavailable(reason=reason.rstrip("."), remedy=remedy, tier=tier, broken=True)
+
+
+def _call_early(manager: pluggy.PluginManager, name: str, **arguments: object) -> Any:
+    """Before the other hooks are checked, since another version explains their differences."""
+    if hook := getattr(manager.hook, name, None):
+        check_hook(name, hook.get_hookimpls()[0].argnames)
+        return next(iter(hook(**arguments)), None)
+    return None
+
+
+def _check_contract(manager: pluggy.PluginManager, probe: object) -> None:
     if not isinstance(probe, Probe):
-        raise TreadleError("it has no treadle_probe that returns a Probe")
+        raise SkewError("it has no treadle_probe that returns a Probe")
     if probe.contract_version != CONTRACT_VERSION:
-        raise TreadleError(
+        raise SkewError(
             f"it was written for contract version {probe.contract_version}, "
             f"and this Treadle has version {CONTRACT_VERSION}"
         )
-    manager.check_pending()
-    supplied = {name for name, hook in vars(manager.hook).items() if hook.get_hookimpls()}
-    for hook, partner in _PAIRED_HOOKS:
-        if hook in supplied and partner not in supplied:
-            raise TreadleError(f"it has {hook} without {partner}, which shares its layout")
+    supplied = vars(manager.hook)
+    for name, hook in supplied.items():
+        for implementation in hook.get_hookimpls():
+            # An optional hook is one that only a later Treadle may know.
+            if hasattr(Hooks, name) or not implementation.optionalhook:
+                check_hook(name, implementation.argnames)
+    for name, partner in _PAIRED_HOOKS:
+        if name in supplied and partner not in supplied:
+            raise SkewError(f"it has {name} without {partner}, which shares its layout")

@@ -1,10 +1,10 @@
-"""Chooses the backend, device and tier with the highest score that meets the settings."""
+"""Ranks the backends, devices and tiers that meet the settings by their scores."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from treadle.backend import Device, Unavailable
+from treadle.backend import Device
 from treadle.config import EngineConfig
 from treadle.errors import TreadleError
 from treadle.host.discovery import installed_backends
@@ -20,62 +20,74 @@ class Choice:
     reason: str
 
 
-def load_plugins(backend: str) -> list[Plugin]:
+def load_plugins(backend: str, options: Mapping[str, str] | None = None) -> list[Plugin]:
     names = installed_backends()
-    if backend == "auto":
-        return [load_plugin(name) for name in names]
-    if backend not in names:
+    if backend != "auto" and backend not in names:
         raise TreadleError(
             f"No backend named {backend!r} is installed. Use one of: auto, {', '.join(names)}."
         )
-    return [load_plugin(backend)]
+    return [load_plugin(name, options=options) for name in names if backend in ("auto", name)]
 
 
-def choose_backend(config: EngineConfig, plugins: Sequence[Plugin]) -> Choice:
-    """An explicit setting that cannot be met is an error, never a quiet fallback."""
-    for plugin in plugins:
-        for problem in plugin.probe.unavailable:
-            if problem.tier is None and not plugin.probe.devices:
-                if config.backend != "auto":
-                    raise TreadleError(_explain(plugin, problem))
-                _log.warning("%s", _explain(plugin, problem))
-
-    options = [
+def rank_backends(config: EngineConfig, plugins: Sequence[Plugin]) -> list[Choice]:
+    """Best first. An explicit setting that cannot be met is an error, never a quiet fallback."""
+    offers = [
         (plugin, device)
-        for plugin in plugins
+        for plugin in usable_plugins(config, plugins)
         for device in plugin.probe.devices
         if device.score > 0 or "auto" not in (config.backend, config.device)
     ]
-    if not options:
+    if not offers:
         raise TreadleError("No backend offers a device. Name one with --backend and --device.")
     demands: list[tuple[str, str, Callable[[Device], Iterable[str]]]] = [
-        ("--device", config.device, lambda device: (device.name, device.name.partition(":")[0])),
+        ("--device", config.device, device_names),
         ("--cpu-isa", config.cpu_isa, lambda device: (device.tier,)),
         ("--load-in-low-bit", config.load_in_low_bit, lambda device: device.formats),
         ("--kv-cache-dtype", config.cache_dtype, lambda device: device.cache_dtypes),
     ]
     for flag, wanted, offered_by in demands:
-        offered = dict.fromkeys(value for _, device in options for value in offered_by(device))
+        offered = dict.fromkeys(value for _, device in offers for value in offered_by(device))
         if wanted != "auto" and wanted not in offered:
             problems = (p for plugin in plugins for p in plugin.probe.unavailable)
             why = next((f": {p.reason}" for p in problems if p.tier == wanted), "")
             raise TreadleError(
                 f"{flag} {wanted} is not available here{why}. Use one of: {', '.join(offered)}."
             )
-        options = [option for option in options if wanted in ("auto", *offered_by(option[1]))]
+        offers = [offer for offer in offers if wanted in ("auto", *offered_by(offer[1]))]
 
-    plugin, device = max(options, key=lambda option: option[1].score)
-    for problem in plugin.probe.unavailable:
-        if problem.tier:
+    offers.sort(key=lambda offer: -offer[1].score)
+    for problem in offers[0][0].probe.unavailable:
+        if problem.tier and not problem.broken:
             _log.info("Not using the %s tier: %s", problem.tier, problem.reason)
-    return Choice(plugin, device, _reason(config, options))
+    return [Choice(*offer, _reason(config, offers[rank:])) for rank, offer in enumerate(offers)]
 
 
-def _explain(plugin: Plugin, problem: Unavailable) -> str:
-    return f"The {plugin.name} backend cannot be used: {problem.reason}. {problem.remedy}"
+def usable_plugins(config: EngineConfig, plugins: Sequence[Plugin]) -> list[Plugin]:
+    """Those with a device. Giving an option asks for a backend that takes it."""
+    keys = config.backend_options.keys()
+    takers = [plugin for plugin in plugins if keys <= plugin.options.keys()]
+    asked_for = plugins if config.backend != "auto" else takers if keys else []
+    if asked_for and not any(plugin.probe.devices for plugin in asked_for):
+        reasons = (plugin.explain(p) for plugin in asked_for for p in plugin.probe.unavailable)
+        raise TreadleError(" ".join(reasons) or f"The {asked_for[0].name} backend has no device.")
+    for plugin in plugins:
+        for problem in plugin.probe.unavailable:
+            if problem.broken:
+                _log.warning("%s", plugin.explain(problem))
+    if keys and not takers:
+        known = "; ".join(f"{p.name} takes {', '.join(p.options) or 'none'}" for p in plugins)
+        unknown = [key for key in keys if not any(key in plugin.options for plugin in plugins)]
+        what = f"{unknown[0]} is unknown" if unknown else "mixes the keys of several backends"
+        raise TreadleError(f"--backend-option {what}: {known}.")
+    return [plugin for plugin in takers if plugin.probe.devices]
 
 
-def _reason(config: EngineConfig, options: list[tuple[Plugin, Device]]) -> str:
+def device_names(device: Device) -> tuple[str, str]:
+    """What `--device` may call it: "xpu:0" or "xpu"."""
+    return device.name, device.name.partition(":")[0]
+
+
+def _reason(config: EngineConfig, offers: list[tuple[Plugin, Device]]) -> str:
     if config.cpu_isa != "auto":
         return "set by --cpu-isa"
-    return "the highest score of " + ", ".join(f"{p.name}/{d.tier} {d.score}" for p, d in options)
+    return "the highest score of " + ", ".join(f"{p.name}/{d.tier} {d.score}" for p, d in offers)

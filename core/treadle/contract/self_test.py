@@ -1,0 +1,26 @@
+"""The few checks that run at every start, before any weight is loaded."""
+
+from collections.abc import Callable
+
+from treadle.contract import attention, matmul, sampler, step
+from treadle.contract.judging import explain
+from treadle.contract.small_model import EVEN
+from treadle.contract.threads import one_torch_thread
+from treadle.host.kernels import Kernels
+from treadle.host.signatures import SkewError
+
+
+def self_test(kernels: Kernels, dtype: str, format: str, cache_dtype: str) -> None:
+    tests: dict[str, Callable[[], None]] = {
+        "matmul": lambda: matmul.batch_sizes(kernels, format, dtype, sizes=(1, 513)),
+        "cache.write and attention": lambda: attention.written_slots(kernels, cache_dtype, dtype),
+        "attention": lambda: attention.decode_and_prefill(kernels, cache_dtype, dtype),
+        "sampler": lambda: sampler.every_setting(kernels, vocabulary=101, repeats=1),
+        "step": lambda: step.against_the_reference(kernels, EVEN, format, cache_dtype, dtype),
+    }
+    for op, test in tests.items():
+        try:
+            with one_torch_thread():
+                test()
+        except Exception as error:
+            raise SkewError(f"it failed the self-test of {op}: {explain(error)}") from None

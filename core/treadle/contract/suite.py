@@ -1,0 +1,159 @@
+"""Lists the checks for everything that a backend declares."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+from treadle.backend import Device, Setup
+from treadle.config import EngineConfig
+from treadle.contract import attention, matmul, sampler, step
+from treadle.contract.judging import ROUNDING, ContractError, explain
+from treadle.contract.small_model import EVEN, UNEVEN
+from treadle.contract.threads import one_torch_thread
+from treadle.errors import TreadleError
+from treadle.host.kernels import Kernels, open_kernels
+from treadle.host.plugin import Plugin
+from treadle.host.selection import device_names, load_plugins, usable_plugins
+
+# More threads than the work divides among, and than most test machines have cores.
+_CROWD = 9
+_THREADS = 3
+_MODELS = {"even": EVEN, "uneven": UNEVEN}
+
+
+@dataclass(frozen=True)
+class Check:
+    """`name` starts with the op, and `target` is "backend/device/tier"."""
+
+    target: str
+    name: str
+    _body: Callable[[], None] = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.target} {self.name}"
+
+    def run(self) -> None:
+        """Raises ContractError if the backend fails."""
+        try:
+            with one_torch_thread():
+                self._body()
+        except Exception as error:
+            raise ContractError(f"{self}: {explain(error)}") from error
+
+
+def checks(
+    backend: str, *, device: str = "auto", options: Mapping[str, str] | None = None
+) -> list[Check]:
+    """For each device, tier and format of an installed backend. TreadleError if it has none."""
+    config = EngineConfig(model="", backend=backend, backend_options=dict(options or {}))
+    plugins = usable_plugins(config, load_plugins(backend, options))
+    offers = [(plugin, offered) for plugin in plugins for offered in plugin.probe.devices]
+    chosen = [offer for offer in offers if device in ("auto", *device_names(offer[1]))]
+    if not chosen:
+        names = ", ".join(dict.fromkeys(offered.name for _, offered in offers))
+        raise TreadleError(f"--device {device} is not available here. Use one of: {names}.")
+    return [c for offer in chosen for c in _Target(*offer, config.backend_options).checks()]
+
+
+class _Target:
+    def __init__(self, plugin: Plugin, device: Device, options: Mapping[str, str]) -> None:
+        self._plugin, self._device = plugin, device
+        self._name = f"{plugin.name}/{device.name}/{device.tier}"
+
+        @cache  # opened by the first check that runs, so that listing them costs nothing
+        def opened(dtype: str, threads: int) -> Kernels:
+            setup = Setup(device=device, threads=threads, dtype=dtype, options=options)
+            return open_kernels(plugin.hooks, setup)
+
+        self._opened = opened
+
+    def checks(self) -> Iterator[Check]:
+        if not self._device.formats or not self._device.cache_dtypes:
+            raise TreadleError(f"{self._name} declares no format or no cache dtype. Add one.")
+        for format in self._device.formats:
+            yield from self._matmul_checks(format)
+        for cache_dtype in self._device.cache_dtypes:
+            yield from self._attention_checks(cache_dtype)
+        yield from self._sampler_checks()
+        yield from self._step_checks()
+
+    def _matmul_checks(self, format: str) -> Iterator[Check]:
+        exact = partial(self._exact, format=format)
+        yield exact("weights.rows", matmul.embedding_rows)
+        for body in (matmul.odd_shapes, matmul.tiny_scales, matmul.non_finite_rows):
+            yield exact("matmul", body)
+        if format in matmul.CODE_RANGES:
+            yield exact("matmul", matmul.extreme_codes)
+        yield from self._in_each_dtype("matmul", matmul.batch_sizes, format=format)
+        yield from self._in_each_dtype("matmul", matmul.ordinary_activations, format=format)
+        yield from self._invariant("matmul", matmul.invariance, format=format)
+
+    def _attention_checks(self, cache_dtype: str) -> Iterator[Check]:
+        exact = partial(self._exact, cache_dtype=cache_dtype)
+        in_each_dtype = partial(self._in_each_dtype, cache_dtype=cache_dtype)
+        yield exact("cache.block_bytes", attention.block_bytes)
+        yield from in_each_dtype("cache.write", attention.written_slots)
+        yield exact("cache.write", attention.reused_blocks)
+        yield exact("cache.copy_block", attention.copied_block)
+        yield from in_each_dtype("attention", attention.decode_and_prefill)
+        for heads, window in attention.HEADS_AND_WINDOWS:
+            yield exact("attention", attention.mixed_batch, heads=heads, window=window)
+        for body in (attention.block_boundaries, attention.shared_blocks, attention.extreme_scores):
+            yield exact("attention", body)
+        yield from self._invariant("attention", attention.invariance, cache_dtype=cache_dtype)
+
+    def _sampler_checks(self) -> Iterator[Check]:
+        if "treadle_sampler" in self._plugin.supplied:
+            for vocabulary in (3, 1001):
+                yield self._exact("sampler", sampler.every_setting, vocabulary=vocabulary)
+        yield self._exact("sampler", sampler.ends_of_the_range)
+        yield self._exact("sampler", sampler.unusable_logits)
+
+    def _step_checks(self) -> Iterator[Check]:
+        formats, cache_dtypes = self._device.formats, self._device.cache_dtypes
+        finest = "float32" if "float32" in cache_dtypes else cache_dtypes[0]
+        compiles = "treadle_compile" in self._plugin.supplied
+        whole = partial(self._check, "step", step.against_the_reference)
+        for format in formats:
+            for decoder in _MODELS.values():
+                case = {"decoder": decoder, "format": format, "cache_dtype": finest}
+                yield whole("float32", **case, dtype="float32")
+                if compiles:
+                    yield self._exact("step", step.against_the_interpreter, **case)
+            usual = {"format": format, "cache_dtype": cache_dtypes[0]}
+            yield whole("auto", decoder=EVEN, **usual, dtype="auto")
+            yield from self._invariant("step", step.invariance, **usual)
+        for cache_dtype in cache_dtypes[1:]:
+            # As on the command line, where --dtype sets the cache's too.
+            dtype = cache_dtype if cache_dtype in ROUNDING else "auto"
+            if dtype != "float32":
+                yield whole(
+                    dtype, decoder=EVEN, format=formats[0], cache_dtype=cache_dtype, dtype=dtype
+                )
+        if compiles:
+            yield self._exact("step", step.unknown_op, cache_dtype=finest)
+
+    def _exact(self, op: str, body: Callable[..., None], **case: object) -> Check:
+        return self._check(op, body, "float32", **case)
+
+    def _in_each_dtype(self, op: str, body: Callable[..., None], **case: object) -> list[Check]:
+        return [self._check(op, body, dtype, **case, dtype=dtype) for dtype in ROUNDING]
+
+    def _invariant(self, op: str, body: Callable[..., None], **case: object) -> Iterator[Check]:
+        def run() -> None:
+            body(self._opened("auto", 1), self._opened("auto", _CROWD), **case)
+
+        if self._device.batch_invariant:
+            yield Check(self._name, _name(op, body, case), run)
+
+    def _check(self, op: str, body: Callable[..., None], dtype: str, /, **case: object) -> Check:
+        def run() -> None:
+            body(self._opened(dtype, _THREADS), **case)
+
+        return Check(self._name, _name(op, body, case), run)
+
+
+def _name(op: str, body: Callable[..., None], case: Mapping[str, object]) -> str:
+    labels: dict[object, str] = {decoder: label for label, decoder in _MODELS.items()}
+    settings = ", ".join(f"{key}={labels.get(value, value)}" for key, value in case.items())
+    return f"{op}: {body.__name__.replace('_', ' ')}" + (f" ({settings})" if settings else "")
