@@ -7,4 +7,16 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS python/module.cpp python/bind_step.cpp)
 target_link_libraries(_native PRIVATE treadle_kernels)
+
+# The plugin compares this stamp with its own version and stub, and so notices a stale library.
+set(manifest ${PROJECT_SOURCE_DIR}/../../../pyproject.toml)
+set(stub ${PROJECT_SOURCE_DIR}/../treadle_cpu_native/_native.pyi)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${manifest} ${stub})
+file(STRINGS ${manifest} version REGEX "^version = " LIMIT_COUNT 1)
+string(REGEX MATCH "[0-9][^\"]*" version "${version}")
+file(SHA256 ${stub} interface)
+string(SUBSTRING ${interface} 0 8 interface)
+set_source_files_properties(python/module.cpp PROPERTIES COMPILE_DEFINITIONS
+                            TREADLE_STAMP="${version}+${interface}")
+
 install(TARGETS _native LIBRARY DESTINATION treadle_cpu_native)

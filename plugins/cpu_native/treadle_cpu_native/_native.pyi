@@ -6,6 +6,7 @@ from torch import Tensor
 BLOCK_TOKENS: int
 LOGITS: int
 PANEL_ROWS: int
+STAMP: str
 
 class Format(enum.Enum):
     sym_int4 = 0

@@ -18,11 +18,13 @@ from treadle.backend import (
 )
 from treadle_cpu_native import _native, kernels
 from treadle_cpu_native.compiler import compile_program
+from treadle_cpu_native.stamp import check_stamp
 from treadle_cpu_native.tiers import probe_tiers
 
 
 @hookimpl
 def treadle_probe() -> Probe:
+    check_stamp()
     return probe_tiers(_native.tiers(), _native.cpu_features())
 
 

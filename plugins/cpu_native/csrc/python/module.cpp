@@ -126,6 +126,7 @@ NB_MODULE(_native, module) {
   using namespace treadle;
   // A server exits with its model still loaded.
   nb::set_leak_warnings(false);
+  module.attr("STAMP") = TREADLE_STAMP;
   bind_tiers(module);
   bind_weights(module);
   bind_cache(module);
