@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from treadle import TreadleError, __version__
-from treadle_api import contract_command, serve_command
+from treadle_api import contract_command, doctor_command, serve_command
 from treadle_api.bench import command as bench_command
 
 _INTERRUPTED = 130
@@ -22,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     serve.set_defaults(run=serve_command.run)
     bench = commands.add_parser("bench", help="measure a server's speed", allow_abbrev=False)
     bench_command.add_arguments(bench)
+    doctor = commands.add_parser("doctor", help="show the machine and backends", allow_abbrev=False)
+    doctor_command.add_arguments(doctor)
+    doctor.set_defaults(run=doctor_command.run)
     contract = commands.add_parser("contract", help="test a backend", allow_abbrev=False)
     contract_command.add_arguments(contract)
     contract.set_defaults(run=contract_command.run)

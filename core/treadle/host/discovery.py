@@ -11,3 +11,9 @@ def installed_backends() -> list[str]:
 
 def import_backend(name: str) -> object:
     return entry_points(group=_GROUP)[name].load()
+
+
+def distribution_of(name: str) -> str:
+    """The name and version of the package that installed this backend."""
+    distribution = entry_points(group=_GROUP)[name].dist
+    return f"{distribution.name} {distribution.version}" if distribution else "unknown"

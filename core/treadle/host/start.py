@@ -1,7 +1,7 @@
 """Opens the best backend that passes its self-test."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from treadle.backend import Setup
 from treadle.config import EngineConfig
@@ -15,13 +15,16 @@ _log = logging.getLogger(__name__)
 
 
 def start_backend(
-    config: EngineConfig, plugins: Sequence[Plugin], threads: int
+    config: EngineConfig,
+    plugins: Sequence[Plugin],
+    threads: int,
+    warn: Callable[[str], None] = _log.warning,
 ) -> tuple[Choice, Kernels]:
     """Only what the settings leave to `auto` is ever given up for the next best."""
     failure = ""
     for choice in rank_backends(config, plugins):
         if failure:
-            _log.warning("%s", failure)
+            warn(failure)
         setup = Setup(
             device=choice.device,
             threads=threads,
