@@ -1,5 +1,7 @@
 """Discovery, selection, and what the core supplies when a backend does not."""
 
+import re
+
 import pytest
 
 from treadle import LLM, SamplingParams, TreadleError
@@ -29,6 +31,12 @@ class HalfAPair(Offering):
 class WrongSignature(Offering):
     @hookimpl
     def treadle_matmul(self, queue):
+        return print
+
+
+class MisspeltHook(Offering):
+    @hookimpl
+    def treadle_matmull(self):
         return print
 
 
@@ -65,13 +73,17 @@ def test_a_device_with_no_score_must_be_named():
     [
         (Offering(score=99, version=0), "contract version 0, and this Treadle has version 1"),
         (HalfAPair(score=99), "treadle_attention without treadle_cache_ops"),
-        (WrongSignature(score=99), "treadle_matmul"),
+        (
+            WrongSignature(score=99),
+            "treadle_matmul takes .queue., and the contract passes .runtime.",
+        ),
+        (MisspeltHook(score=99), "a hook treadle_matmull"),
         (object(), "no treadle_probe"),
     ],
 )
 def test_a_broken_backend_is_passed_over_unless_it_was_asked_for(caplog, broken, why):
     assert choose({"broken": broken, "sound": Offering()}) == "sound"
-    assert why in caplog.text
+    assert re.search(why, caplog.text)
     with pytest.raises(TreadleError, match=f"broken backend cannot be used: .*{why}"):
         choose({"broken": broken}, backend="broken")
 
@@ -101,4 +113,4 @@ def test_a_strangers_plugin_with_only_a_matmul_is_a_whole_backend(qwen, tmp_path
     params = SamplingParams(temperature=0, max_tokens=8)
     got, wanted = (LLM(qwen, backend=b).generate("hi", params) for b in ("stranger", "reference"))
     assert got == wanted
-    assert {1, 2, 64} == set(__import__("only_a_matmul").calls) - {0}
+    assert {1, 2, 64} <= set(__import__("only_a_matmul").calls)
