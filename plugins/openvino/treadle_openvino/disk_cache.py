@@ -33,7 +33,7 @@ class DiskCache:
             os.utime(entry)
         except OSError as error:
             _log.warning(
-                "Not caching the compiled model in %s: %s. Set XDG_CACHE_HOME to a writable folder.",
+                "Not caching the compiled model in %s: %s. Point XDG_CACHE_HOME elsewhere.",
                 *(self.folder, error.strerror),
             )
             return None

@@ -62,7 +62,11 @@ class PagedGraph:
         return _resize_heads(node.output(0), padded, size)
 
     def model(self, result: Node) -> Any:
-        return ov.Model([result], list(self._parameters.values()))
+        model = ov.Model([result], list(self._parameters.values()), "treadle")
+        # Default names count all the nodes that the process has made, and they key the disk cache.
+        for index, node in enumerate(model.get_ordered_ops()):
+            node.set_friendly_name(f"{node.get_type_name()}_{index}")
+        return model
 
 
 class PagedRequest:

@@ -13,12 +13,15 @@ from treadle.backend import (
     Matmul,
     Probe,
     Program,
+    Sampler,
     Setup,
     Step,
     WeightLoader,
     hookimpl,
 )
+from treadle_openvino.mapping import FileMapper
 from treadle_openvino.probe import probe
+from treadle_openvino.sampler import draw_tokens
 from treadle_openvino.weights import PackedWeights
 
 if TYPE_CHECKING:
@@ -39,8 +42,8 @@ def treadle_open(setup: Setup) -> "Runtime":
 
 
 @hookimpl
-def treadle_weight_loader() -> WeightLoader:
-    return PackedWeights()
+def treadle_weight_loader(runtime: "Runtime") -> WeightLoader:
+    return PackedWeights(FileMapper(runtime.disk_cache.folder))
 
 
 @hookimpl
@@ -71,3 +74,8 @@ def treadle_compile(
     from treadle_openvino.step import compile_step
 
     return compile_step(runtime, program, weights, cache)
+
+
+@hookimpl
+def treadle_sampler() -> Sampler:
+    return draw_tokens

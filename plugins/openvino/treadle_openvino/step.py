@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.backend import Batch, Program, Step
+from treadle.backend import Attention, Batch, Program, Step
 from treadle_openvino.cache import Cache
 from treadle_openvino.library import ov
 from treadle_openvino.paged_graph import PagedRequest
@@ -47,19 +47,18 @@ def compile_step(
     compile_model = partial(runtime.compile, model, KV_CACHE_PRECISION=cache.element_type)
     tensors = list(_tensors(weights))
     size = sum(tensor.nbytes for tensor in tensors)
-    if size >= _SMALLEST_CACHED_BYTES:
+    # OpenVINO 2026.4 exports PagedAttention for the CPU without its head sizes, and then refuses
+    # to import it. Storing such a model would only cost time and disk.
+    can_reload = not (runtime.is_cpu and any(isinstance(op, Attention) for op in program.ops))
+    if can_reload and size >= _SMALLEST_CACHED_BYTES:
         settings = ov.get_version(), runtime.device, runtime.properties, cache.spec, program
         entry = runtime.disk_cache.entry(
             _digest(settings, tensors), size, lambda folder: compile_model(CACHE_DIR=str(folder))
         )
         if entry:
-            # Even a first start reads the file back. Its weights are mapped, so ours can be freed,
-            # and the repacked copy that OpenVINO makes is the only one that must stay in memory.
-            compiled = compile_model(CACHE_DIR=str(entry))
-            is_mapped = compiled.get_property("LOADED_FROM_CACHE")
             _log.info("Compiled model: %s", entry)
-            return CompiledStep(compiled, cache, borrowed=[] if is_mapped else tensors)
-    return CompiledStep(compile_model(), cache, borrowed=tensors)
+            return CompiledStep(compile_model(CACHE_DIR=str(entry)), cache, tensors)
+    return CompiledStep(compile_model(), cache, tensors)
 
 
 def _tensors(weights: Mapping[str, PackedWeight | Tensor]) -> Iterator[Tensor]:

@@ -1,5 +1,6 @@
 """Canonical weights in the memory layout of OpenVINO's constants."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,10 @@ class PackedWeight:
         return self.columns if self.scales is None else self.scales.shape[1] * GROUP_SIZE
 
 
+@dataclass(frozen=True)
 class PackedWeights:
+    store: Callable[[Tensor], Tensor]
+
     def load(self, weight: Weight) -> PackedWeight:
         codes, columns = weight.codes.contiguous(), weight.shape[1]
         scales = None if weight.scales is None else weight.scales.contiguous()
@@ -39,6 +43,7 @@ class PackedWeights:
         if weight.format == "sym_int4":
             unsigned = (codes + INT4_ZERO).view(torch.uint8)
             codes = unsigned[:, 0::2] | unsigned[:, 1::2] << 4
+        codes, scales = self.store(codes), None if scales is None else self.store(scales)
         return PackedWeight(format=weight.format, columns=columns, codes=codes, scales=scales)
 
     def rows(self, loaded: PackedWeight, indexes: Tensor) -> Tensor:

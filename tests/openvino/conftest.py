@@ -1,0 +1,11 @@
+from importlib.util import find_spec
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _openvino(tmp_path, monkeypatch):
+    # Not importorskip: a plain import would send OpenVINO's telemetry.
+    if find_spec("openvino") is None:
+        pytest.skip("openvino is not installed: pip install 'treadle[openvino]'")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

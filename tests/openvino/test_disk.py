@@ -1,0 +1,81 @@
+"""Compiled models and mapped weights."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import backends
+from treadle.backend import CacheSpec, Embed, Linear, Program, Weight
+from treadle.config import EngineConfig
+from treadle.engine.model import load_model
+from treadle_openvino.disk_cache import DiskCache, default_folder
+from treadle_openvino.mapping import FileMapper
+
+
+def test_a_compiled_model_is_reused_until_one_weight_changes():
+    kernels = backends.kernels("openvino", threads=2)
+    cache = kernels.cache.allocate(
+        CacheSpec(layers=1, kv_heads=1, head_size=16, dtype="float16"), 1
+    )
+    ops = Embed(weight="w", outputs=("x",)), Linear(weight="w", inputs=("x",), outputs=("y",))
+    values = torch.ones(50_000, 256)
+
+    def last_logit():
+        weights = {"w": kernels.weights.load(Weight(format="fp32", codes=values))}
+        step = kernels.compile(Program(ops=ops), weights, cache)
+        assert step.compiled.get_property("LOADED_FROM_CACHE")
+        return step(backends.batch_of(32, ([0, 0], 0, [0])))[0, -1]
+
+    def blobs():
+        return {path: path.stat().st_mtime_ns for path in default_folder().rglob("*.blob")}
+
+    assert last_logit() == 256
+    first = blobs()
+    assert last_logit() == 256
+    assert blobs() == first
+    values[-1, -1] = 2
+    assert last_logit() == 257
+    assert len(blobs()) == 2
+
+
+def test_openvino_still_cannot_reload_paged_attention_on_the_cpu(qwen):
+    """When this fails, remove `can_reload` from compile_step."""
+    from treadle_openvino.library import ov
+
+    compiled = load_model(EngineConfig(model="", backend="openvino"), qwen).step.compiled
+    with pytest.raises(RuntimeError, match="k_head_size and num_k_heads are required"):
+        ov.Core().import_model(compiled.export_model(), "CPU")
+
+
+def test_the_least_recently_used_entry_makes_room(tmp_path):
+    cache = DiskCache(tmp_path, limit=250)
+
+    def store(name, size=100):
+        return cache.entry(name, size, lambda folder: (folder / "blob").write_bytes(bytes(size)))
+
+    for age, name in enumerate("ab"):
+        os.utime(store(name), (age, age))
+    kept = {store("a"), store("c")}
+    assert store("d", size=251) is None
+    assert set(tmp_path.iterdir()) == kept
+
+
+def test_a_weight_moves_to_a_file_that_has_no_name(tmp_path):
+    tensor = torch.randn(512, 512).bfloat16()
+    mapped = FileMapper(tmp_path)(tensor)
+    assert torch.equal(mapped, tensor)
+    assert list(tmp_path.iterdir()) == []
+    if (maps := Path("/proc/self/maps")).exists():
+        [line] = [line for line in maps.read_text().splitlines() if str(tmp_path) in line]
+        assert int(line.partition("-")[0], 16) == mapped.data_ptr()
+
+
+def test_an_unwritable_folder_costs_only_a_warning(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    folder, tensor = tmp_path / "file" / "below", torch.ones(512, 512)
+    mapper = FileMapper(folder)
+    assert mapper(tensor) is mapper(tensor) is tensor
+    assert DiskCache(folder, 100).entry("a", 1, print) is None
+    assert ["XDG_CACHE_HOME" in record.message for record in caplog.records] == [True, True]

@@ -1,0 +1,73 @@
+"""The eager hooks against the reference's."""
+
+import pytest
+import torch
+
+from tests.support import backends
+from treadle.backend import Attention, CacheSpec, Draws
+from treadle.checkpoints.quantize import quantize
+from treadle.config import FORMATS
+
+
+@pytest.fixture
+def pair():
+    torch.manual_seed(0)
+    return backends.kernels("openvino", threads=2), backends.kernels("reference")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (7, 32), (33, 75), (600, 1024)])
+def test_matmul_and_rows(pair, format, rows, columns):
+    ours, _ = pair
+    weight = quantize(torch.randn(rows, columns), format)
+    loaded, values = ours.weights.load(weight), weight.dequantize()
+    indexes = torch.tensor([rows - 1, 0, 0], dtype=torch.int32)
+    assert torch.equal(ours.weights.rows(loaded, indexes), values[indexes])
+    for tokens in (0, 1, 5, 70):
+        # Whole numbers that reach 127 in each group survive a CPU's rounding to int8.
+        x = torch.randint(-127, 128, (tokens, columns)).float()
+        x[:, ::32] = 127
+        torch.testing.assert_close(ours.matmul(x, loaded), x @ values.T, rtol=1e-4, atol=0.02)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("window", [None, 1, 5, 32, 45])
+@pytest.mark.parametrize("head_size", [10, 64])
+@pytest.mark.parametrize(
+    "spans", [[(0, 70), (99, 100), (33, 80), (0, 1)], [(64, 65)], [(99, 100), (31, 32), (4, 5)]]
+)
+def test_attention_ignores_the_nan_in_unwritten_slots(pair, dtype, window, head_size, spans):
+    spec = CacheSpec(layers=2, kv_heads=2, head_size=head_size, dtype=dtype)
+    op = Attention(layer=1, scale=0.2, window=window)
+    keys, values = torch.randn(2, sum(end for _, end in spans), 2 * head_size)
+    queries = torch.randn(sum(end - start for start, end in spans), 6 * head_size)
+    results = []
+    for kernels in pair:
+        size = kernels.cache.block_size
+        cache = kernels.cache.allocate(spec, 32)
+        nan = torch.full((32 * size, 2 * head_size), torch.nan)
+        kernels.cache.write(cache, 1, nan, nan, torch.arange(32 * size, dtype=torch.int32))
+        parts = [([0] * end, start, range(31 - i, 0, -4)) for i, (start, end) in enumerate(spans)]
+        whole = backends.batch_of(size, *((tokens, 0, blocks) for tokens, _, blocks in parts))
+        kernels.cache.write(cache, 1, keys, values, whole.slots)
+        kernels.cache.copy_block(cache, 31, 0)
+        parts[0] = (*parts[0][:2], [0, *parts[0][2][1:]])
+        results.append(kernels.attention(cache, op, queries, backends.batch_of(size, *parts)))
+    torch.testing.assert_close(*results, rtol=0, atol=1e-4)
+
+
+def test_the_sampler_draws_what_the_reference_draws(pair):
+    def some(*choices):
+        return torch.tensor(choices)[torch.randint(len(choices), (400,))]
+
+    logits = (torch.randn(400, 300) * 8).round() / 4
+    logits[0, 7], logits[1, 9], logits[2], logits[3, 5:] = torch.nan, torch.inf, *[-torch.inf] * 2
+    draws = Draws(
+        temperature=some(0, 0.7, 2),
+        top_k=some(0, 1, 40, 999).int(),
+        top_p=some(0.01, 0.9, 1),
+        min_p=some(0, 0.1),
+        uniform=torch.rand(400, dtype=torch.float64),
+    )
+    ours, wanted = (kernels.sampler(logits, draws) for kernels in pair)
+    assert ours.tolist() == wanted.tolist()

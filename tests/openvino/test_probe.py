@@ -1,0 +1,94 @@
+"""What the backend does to a machine before any model runs."""
+
+import os
+import subprocess
+import sys
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+
+from treadle_openvino.probe import probe
+
+# The hook ends a process, forked or not, before it can look up a host or send anything.
+WATCHED = """
+import os, sys
+
+def refuse_network(event, arguments):
+    if event in ("socket.getaddrinfo", "socket.connect", "socket.sendto", "urllib.Request"):
+        os.write(1, b"network")
+        os._exit(1)
+
+sys.addaudithook(refuse_network)
+from treadle.backend import Setup, Weight
+from treadle_openvino import plugin, probe
+import pathlib, torch
+
+[device] = probe.probe(pathlib.Path.home()).devices
+assert "openvino" not in sys.modules
+before = dict(os.environ)
+runtime = plugin.treadle_open(Setup(device=device, threads=1))
+weight = plugin.treadle_weight_loader(runtime).load(Weight(format="fp32", codes=torch.ones(2, 2)))
+assert plugin.treadle_matmul(runtime)(torch.ones(1, 2), weight).tolist() == [[2, 2]]
+assert os.environ == before
+if telemetry := sys.modules.get("openvino_telemetry"):
+    assert telemetry.Telemetry().consent is False
+"""
+
+
+def test_openvino_loads_late_sends_nothing_and_writes_nothing(tmp_path):
+    # No other variable is passed on: CI=true would turn the telemetry off by itself.
+    environment = {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+    done = subprocess.run(
+        [sys.executable, "-c", WATCHED],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("installed", "reason"),
+    [
+        ({}, "not installed"),
+        ({"openvino": "2026.5.0"}, "needs openvino 2026.4, and 2026.5 is installed"),
+        ({"openvino": "2026.4.1", "openvino-telemetry": "2025.2.0"}, "telemetry 2025.2"),
+    ],
+)
+def test_a_missing_or_wrong_package_has_a_remedy(monkeypatch, installed, reason):
+    def version(name):
+        if name not in installed:
+            raise metadata.PackageNotFoundError(name)
+        return installed[name]
+
+    monkeypatch.setattr(metadata, "version", version)
+    found = probe()
+    [problem] = found.unavailable
+    assert found.devices == ()
+    assert reason in problem.reason
+    assert "pip " in problem.remedy
+
+
+@pytest.mark.parametrize("has_driver", [True, False])
+def test_an_intel_gpu_is_offered_only_by_name(tmp_path, monkeypatch, has_driver):
+    from treadle_openvino.library import ov
+
+    (tmp_path / "renderD128" / "device").mkdir(parents=True)
+    (tmp_path / "renderD128" / "device" / "vendor").write_text("0x8086\n")
+    properties = {
+        "FULL_DEVICE_NAME": "Intel(R) Arc(TM) A770 Graphics (dGPU)",
+        "GPU_DEVICE_TOTAL_MEM_SIZE": 16 * 10**9,
+        "DEVICE_TYPE": ov.properties.device.Type.DISCRETE,
+    }
+    core = SimpleNamespace(
+        available_devices=["CPU", "GPU"] if has_driver else ["CPU"],
+        get_property=lambda _, name: properties[name],
+    )
+    monkeypatch.setattr(ov, "Core", lambda: core)
+    found = probe(tmp_path)
+    gpus = {"gpu:0": 0, "xpu:0": 0} if has_driver else {}
+    assert {device.name: device.score for device in found.devices} == {"cpu": 20, **gpus}
+    assert len(found.unavailable) == (not has_driver)
