@@ -19,7 +19,15 @@ from benchmarks.machine import add_threads_argument, cpu_name
 from benchmarks.models import footprint, read_config
 from benchmarks.openvino_export import openvino_model, openvino_python
 from benchmarks.prepare import add_selection_arguments
-from benchmarks.records import LLAMA, OPENVINO, RESULTS_DIR, TREADLE, Measurement, Record
+from benchmarks.records import (
+    LLAMA,
+    OPENVINO,
+    RESULTS_DIR,
+    TREADLE,
+    TREADLE_OPENVINO,
+    Measurement,
+    Record,
+)
 from benchmarks.targets import TARGETS
 from treadle import TreadleError
 from treadle_api.bench.command import positive
@@ -59,6 +67,10 @@ def _start_engines(
     if TREADLE in args.engines:
         server = treadle_runner(source, weight_format, args.threads, args.treadle_flags)
         runners[TREADLE] = stack.enter_context(server)
+    if TREADLE_OPENVINO in args.engines:
+        flags = ["--backend", "openvino", "--device", "cpu", *args.treadle_flags]
+        server = treadle_runner(source, weight_format, args.threads, flags, TREADLE_OPENVINO)
+        runners[TREADLE_OPENVINO] = stack.enter_context(server)
     if OPENVINO in args.engines:
         python = openvino_python(args.work_dir)
         exported = openvino_model(source, weight_format, python)

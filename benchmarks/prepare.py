@@ -7,14 +7,14 @@ from benchmarks.checkpoints import checkpoint
 from benchmarks.gguf_export import gguf_file
 from benchmarks.models import FORMATS, MAIN_MODEL, MODELS
 from benchmarks.openvino_export import openvino_model, openvino_python
-from benchmarks.records import ENGINES, LLAMA, OPENVINO
+from benchmarks.records import ALL_ENGINES, ENGINES, LLAMA, OPENVINO
 
 
 def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, choices, default in (
         ("--models", MODELS, [MAIN_MODEL]),
         ("--formats", FORMATS, FORMATS[:1]),
-        ("--engines", ENGINES, ENGINES),
+        ("--engines", ALL_ENGINES, ENGINES),
     ):
         text = f"default: {' '.join(default)}"
         parser.add_argument(flag, nargs="+", choices=choices, default=default, help=text)

@@ -9,6 +9,8 @@ from benchmarks.models import Footprint
 from treadle_api.bench.results import Result
 
 TREADLE, LLAMA, OPENVINO = ENGINES = ["treadle", "llama-server", "openvino"]
+TREADLE_OPENVINO = "treadle-openvino"  # measured only on request, and only against OPENVINO
+ALL_ENGINES = [*ENGINES, TREADLE_OPENVINO]
 RESULTS_DIR = Path(__file__).with_name("results")
 
 

@@ -4,10 +4,28 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
-from benchmarks.records import ENGINES, LLAMA, OPENVINO, TREADLE, Measurement, Record
-from benchmarks.targets import BANDWIDTH_SHARE, IDLE_CORES, MEMORY_ALLOWANCE, TARGETS, Target
+from benchmarks.records import (
+    ALL_ENGINES,
+    ENGINES,
+    LLAMA,
+    OPENVINO,
+    TREADLE,
+    TREADLE_OPENVINO,
+    Measurement,
+    Record,
+)
+from benchmarks.targets import (
+    BANDWIDTH_SHARE,
+    IDLE_CORES,
+    MEMORY_ALLOWANCE,
+    OPENVINO_RATIO,
+    OPENVINO_WORKLOADS,
+    TARGETS,
+    Target,
+)
 
 ENGINE_TITLES = {TREADLE: "Treadle", LLAMA: "llama-server", OPENVINO: "OpenVINO GenAI"}
+_ALL_TITLES = {**ENGINE_TITLES, TREADLE_OPENVINO: "Treadle on OpenVINO"}
 _SEPARATE_RUNS = "†"
 
 _Row = Sequence[str]
@@ -19,9 +37,9 @@ def results_markdown(records: Sequence[Record]) -> str:
 
 def settings_markdown(records: Sequence[Record]) -> str:
     workloads: dict[tuple[str, str, str], dict[str, None]] = {}
-    for engine in ENGINES:
+    for engine in ALL_ENGINES:
         for m in (m for record in records for m in record.measurements if m.engine == engine):
-            key = ENGINE_TITLES[engine], m.version, f"`{m.flags}`"
+            key = _ALL_TITLES[engine], m.version, f"`{m.flags}`"
             workloads.setdefault(key, {})[m.result.workload] = None
     rows = ([*key, ", ".join(names)] for key, names in workloads.items())
     return _table(["Engine", "Version", "Settings", "Workloads"], rows)
@@ -33,7 +51,10 @@ def _section(record: Record) -> Iterator[str]:
     headings = ["Workload", *ENGINE_TITLES.values(), "Times llama-server", "Target"]
     rates = _table(headings, (_rate_row(record, target) for target in TARGETS))
     yield rates
-    if _SEPARATE_RUNS in rates:
+    if openvino_rows := list(_openvino_rows(record)):
+        titles = _ALL_TITLES[TREADLE_OPENVINO], _ALL_TITLES[OPENVINO]
+        yield _table(["Workload", *titles, "Times GenAI", "Target"], openvino_rows)
+    if _SEPARATE_RUNS in rates or any(_SEPARATE_RUNS in "".join(row) for row in openvino_rows):
         yield f"{_SEPARATE_RUNS} The two rates come from separate runs."
     if ours := [m for m in record.measurements if m.engine == TREADLE]:
         rows = [*_limit_rows(record), *_resource_rows(record, ours), *_stall_rows(record)]
@@ -46,9 +67,23 @@ def _rate_row(record: Record, target: Target) -> _Row:
     ratio, required = target.measured_ratio(record), target.required_ratio(record)
     if ratio is None:
         return [*cells, "-", f"{required:.2f}"]
-    runs = {m.run for engine in (TREADLE, LLAMA) for m in record.of(engine, target.workload)}
-    mark = _SEPARATE_RUNS if len(runs) > 1 else ""
+    mark = _runs_mark(record, target, TREADLE, LLAMA)
     return [*cells, f"{ratio:.2f}{mark}", _verdict(f"{required:.2f}", ratio >= required)]
+
+
+def _openvino_rows(record: Record) -> Iterator[_Row]:
+    engines = TREADLE_OPENVINO, OPENVINO
+    for target in TARGETS:
+        ours, theirs = (target.best_rate(record, engine) for engine in engines)
+        if ours and theirs and target.workload in OPENVINO_WORKLOADS:
+            ratio = f"{ours / theirs:.2f}{_runs_mark(record, target, *engines)}"
+            verdict = _verdict(f"{OPENVINO_RATIO:.2f}", ours / theirs >= OPENVINO_RATIO)
+            yield [target.label, f"{ours:.1f}", f"{theirs:.1f}", ratio, verdict]
+
+
+def _runs_mark(record: Record, target: Target, *engines: str) -> str:
+    runs = {m.run for engine in engines for m in record.of(engine, target.workload)}
+    return _SEPARATE_RUNS if len(runs) > 1 else ""
 
 
 def _limit_rows(record: Record) -> Iterator[_Row]:

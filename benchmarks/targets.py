@@ -10,6 +10,8 @@ from treadle_api.bench.results import Result
 BANDWIDTH_SHARE = 0.8
 MEMORY_ALLOWANCE = 10**9
 IDLE_CORES = 0.01
+OPENVINO_RATIO = 0.9  # of the openvino backend to OpenVINO GenAI
+OPENVINO_WORKLOADS = ("prefill", "batch", "decode")
 _LEAD_KEPT_ON_OTHER_MODELS = 0.85
 
 

@@ -21,7 +21,11 @@ _IDLE_SECONDS = 5
 
 @contextmanager
 def treadle_runner(
-    checkpoint: Path, weight_format: str, threads: int, extra_flags: Sequence[str]
+    checkpoint: Path,
+    weight_format: str,
+    threads: int,
+    extra_flags: Sequence[str],
+    engine: str = TREADLE,
 ) -> Iterator[Runner]:
     flags = ["--load-in-low-bit", weight_format, "--threads", str(threads)]
     flags += ["--speculative-method", "off", *extra_flags]
@@ -33,7 +37,7 @@ def treadle_runner(
         def run(workload: Workload) -> Iterator[Measurement]:
             result = measure(client, workload)
             yield Measurement(
-                engine=TREADLE,
+                engine=engine,
                 version=treadle.__version__,
                 flags=shlex.join(flags),
                 result=result,

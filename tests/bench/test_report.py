@@ -3,7 +3,15 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.models import QWEN2_SHAPES, footprint
-from benchmarks.records import LLAMA, TREADLE, Limits, Measurement, Record
+from benchmarks.records import (
+    LLAMA,
+    OPENVINO,
+    TREADLE,
+    TREADLE_OPENVINO,
+    Limits,
+    Measurement,
+    Record,
+)
 from benchmarks.report import write_report
 from benchmarks.tables import results_markdown
 from treadle import TreadleError
@@ -46,6 +54,16 @@ def test_a_later_run_replaces_only_what_it_measures_and_is_marked(tmp_path):
     assert "| 30.0 | 20.0 | - | 1.50† | 1.20, met |" in results_markdown([second])
     other_threads.resume(tmp_path)
     assert other_threads.measurements == []
+
+
+def test_the_openvino_backend_is_held_against_genai():
+    record = new_record()
+    record.add(decode(OPENVINO, 10))
+    assert "Times GenAI" not in results_markdown([record])
+    record.add(decode(TREADLE_OPENVINO, 8.5))
+    assert "| 8.5 | 10.0 | 0.85 | 0.90, **missed** |" in results_markdown([record])
+    record.add(decode(TREADLE_OPENVINO, 11, run="later"))
+    assert "| 11.0 | 10.0 | 1.10† | 0.90, met |\n\n† The two" in results_markdown([record])
 
 
 def test_report_rewrites_only_its_blocks(tmp_path):
