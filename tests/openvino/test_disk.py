@@ -78,4 +78,4 @@ def test_an_unwritable_folder_costs_only_a_warning(tmp_path, caplog):
     mapper = FileMapper(folder)
     assert mapper(tensor) is mapper(tensor) is tensor
     assert DiskCache(folder, 100).entry("a", 1, print) is None
-    assert ["XDG_CACHE_HOME" in record.message for record in caplog.records] == [True, True]
+    assert ["cache_dir=" in record.message for record in caplog.records] == [True, True]

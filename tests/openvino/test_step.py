@@ -87,7 +87,7 @@ def test_a_program_with_an_unknown_op_is_left_to_the_core():
 
 @pytest.mark.parametrize(
     ("format", "stored"),
-    [("sym_int4", {"u4": 8, "i8": 1}), ("sym_int8", {"i8": 9}), ("bf16", {"bf16": 9})],
+    [("sym_int4", {"i4": 8, "i8": 1}), ("sym_int8", {"i8": 9}), ("bf16", {"bf16": 9})],
 )
 def test_weights_stay_compressed_and_small_ops_fuse(qwen, format, stored):
     compiled = load(qwen, format, threads=1).step.compiled

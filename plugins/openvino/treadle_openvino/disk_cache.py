@@ -33,7 +33,8 @@ class DiskCache:
             os.utime(entry)
         except OSError as error:
             _log.warning(
-                "Not caching the compiled model in %s: %s. Point XDG_CACHE_HOME elsewhere.",
+                "Not caching the compiled model in %s: %s. "
+                "Name a writable folder with --backend-option cache_dir=FOLDER.",
                 *(self.folder, error.strerror),
             )
             return None

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from treadle.backend import GROUP_SIZE
 from treadle_openvino.library import Node, ops, ov
-from treadle_openvino.weights import INT4_ZERO, PackedWeight
+from treadle_openvino.weights import PackedWeight
 
-_CODE_TYPES = {"sym_int4": "u4", "sym_int8": "i8", "bf16": "bf16", "fp32": "f32"}
+_CODE_TYPES = {"sym_int4": "i4", "sym_int8": "i8", "bf16": "bf16", "fp32": "f32"}
 
 
 def parameter(name: str, element_type: str, shape: list[int]) -> Node:
@@ -83,9 +83,6 @@ def _values(weight: PackedWeight) -> Node:
     groups = [rows, columns // GROUP_SIZE]
     # In float32, as a code times a float16 scale can overflow float16.
     codes = ops.convert(_constant(weight.codes, code_type, [*groups, GROUP_SIZE]), "f32")
-    if weight.format == "sym_int4":
-        zero = ov.op.Constant(ov.Type.u4, ov.Shape([]), [INT4_ZERO])
-        codes = ops.subtract(codes, ops.convert(zero, "f32"))
     scales = ops.convert(_constant(weight.scales, "f16", [*groups, 1]), "f32")
     return ops.reshape(ops.multiply(codes, scales), [rows, columns], special_zero=False)
 

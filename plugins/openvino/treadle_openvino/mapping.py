@@ -33,7 +33,7 @@ class FileMapper:
             self._is_usable = False
             _log.warning(
                 "Weights will take twice their size in memory, as %s cannot be written: %s. "
-                "Set XDG_CACHE_HOME to a writable folder with room for them.",
+                "Name a writable folder with --backend-option cache_dir=FOLDER.",
                 *(self._folder, error.strerror),
             )
             return tensor

@@ -62,6 +62,7 @@ class PagedGraph:
         return _resize_heads(node.output(0), padded, size)
 
     def model(self, result: Node) -> Any:
+        result.get_tensor().set_names({"result"})
         model = ov.Model([result], list(self._parameters.values()), "treadle")
         # Default names count all the nodes that the process has made, and they key the disk cache.
         for index, node in enumerate(model.get_ordered_ops()):

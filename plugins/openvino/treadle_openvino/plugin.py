@@ -30,6 +30,11 @@ if TYPE_CHECKING:
 
 
 @hookimpl
+def treadle_options() -> Mapping[str, str]:
+    return {"cache_dir": "where weights and compiled models go; default ~/.cache/treadle/openvino"}
+
+
+@hookimpl
 def treadle_probe() -> Probe:
     return probe()
 

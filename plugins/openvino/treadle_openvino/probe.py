@@ -44,7 +44,7 @@ def _package_problem() -> Unavailable | None:
         return Unavailable(reason="the openvino package is not installed", remedy=_INSTALL)
     if release != _RELEASE:
         reason = f"it needs openvino {_dotted(_RELEASE)}, and {_dotted(release)} is installed"
-        return Unavailable(reason=reason, remedy=_INSTALL)
+        return Unavailable(reason=reason, remedy=_INSTALL, broken=True)
     if telemetry and telemetry < _TELEMETRY_WITH_SWITCH:
         return Unavailable(
             reason=f"openvino-telemetry {_dotted(telemetry)} may ignore the switch that stops it",

@@ -1,5 +1,6 @@
 """One OpenVINO device, with the settings that every graph is compiled under."""
 
+from pathlib import Path
 from typing import Any
 
 from treadle.backend import GROUP_SIZE, Setup
@@ -12,7 +13,8 @@ _DISK_LIMIT = 20 * 10**9
 class Runtime:
     def __init__(self, setup: Setup) -> None:
         self.core = ov.Core()
-        self.disk_cache = DiskCache(default_folder(), _DISK_LIMIT)
+        folder = Path(setup.options.get("cache_dir") or default_folder()).expanduser()
+        self.disk_cache = DiskCache(folder, _DISK_LIMIT)
         self.is_cpu = setup.device.name == "cpu"
         self.device = "CPU" if self.is_cpu else f"GPU.{setup.device.name.partition(':')[2]}"
         self.block_size = 32 if self.is_cpu else 16  # fixed by each device's attention kernel

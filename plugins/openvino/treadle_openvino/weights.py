@@ -10,14 +10,12 @@ from torch.nn import functional
 
 from treadle.backend import GROUP_SIZE, Weight
 
-INT4_ZERO = 8
-
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class PackedWeight:
     """Quantized rows are padded to whole groups.
 
-    A byte of `sym_int4` holds two codes plus INT4_ZERO, the first in its low half.
+    A byte of `sym_int4` holds two codes, the first in its low half.
     """
 
     format: str
@@ -41,16 +39,14 @@ class PackedWeights:
         if scales is not None and columns % GROUP_SIZE:
             codes = functional.pad(codes, (0, -columns % GROUP_SIZE))
         if weight.format == "sym_int4":
-            unsigned = (codes + INT4_ZERO).view(torch.uint8)
-            codes = unsigned[:, 0::2] | unsigned[:, 1::2] << 4
+            codes = (codes[:, 0::2] & 15) | (codes[:, 1::2] << 4)
         codes, scales = self.store(codes), None if scales is None else self.store(scales)
         return PackedWeight(format=weight.format, columns=columns, codes=codes, scales=scales)
 
     def rows(self, loaded: PackedWeight, indexes: Tensor) -> Tensor:
         codes = loaded.codes[indexes]
         if loaded.format == "sym_int4":
-            halves = torch.stack([codes & 15, codes >> 4], dim=2)
-            codes = halves.flatten(1).view(torch.int8) - INT4_ZERO
+            codes = torch.stack([codes << 4, codes], dim=2).flatten(1) >> 4  # keeps the sign
         scales = None if loaded.scales is None else loaded.scales[indexes]
         rows = Weight(format=loaded.format, codes=codes[:, : loaded.columns], scales=scales)
         return rows.dequantize()
