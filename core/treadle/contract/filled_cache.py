@@ -83,13 +83,14 @@ class FilledCache:
         heads = self._heads
         keys, values = (
             _round(
-                entries[layer][span.sequence][: span.end].unflatten(1, (-1, heads.size)), stored_as
+                entries[layer][span.sequence][: span.end].view(-1, heads.keys, heads.size),
+                stored_as,
             )
             .double()
             .repeat_interleave(heads.queries // heads.keys, dim=1)
             for entries in (self.keys, self.values)
         )
-        queries = gather(self.queries, [span]).double().unflatten(1, (-1, heads.size))
+        queries = gather(self.queries, [span]).double().view(-1, heads.queries, heads.size)
         age = torch.arange(span.first, span.end)[:, None] - torch.arange(span.end)
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * self.scale
         scores = scores.masked_fill((age < 0) | (age >= (window or span.end)), -torch.inf)

@@ -20,7 +20,7 @@ from treadle.resources import available_memory, choose_threads
 
 _PACKAGES = ("treadle", "torch", "transformers", "numpy", "pluggy", "openvino")
 # The starts of the names of features that matter to kernels, on x86 and on Arm.
-_FEATURES = ("avx", "amx", "fma", "f16c", "asimd", "sve", "sme", "i8mm", "bf16", "hybrid")
+_FEATURES = ("avx", "amx", "fma", "f16c", "asimd", "sve", "i8mm", "bf16", "hybrid")
 
 
 def diagnose(options: dict[str, str]) -> dict[str, Any]:
