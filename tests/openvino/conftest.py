@@ -2,6 +2,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from treadle.contract.threads import one_torch_thread
+
 
 @pytest.fixture(autouse=True)
 def _openvino(tmp_path, monkeypatch):
@@ -9,3 +11,5 @@ def _openvino(tmp_path, monkeypatch):
     if find_spec("openvino") is None:
         pytest.skip("openvino is not installed: pip install 'treadle[openvino]'")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with one_torch_thread():  # idle torch threads would spin on OpenVINO's cores
+        yield

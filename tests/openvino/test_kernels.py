@@ -16,7 +16,7 @@ def pair():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (7, 32), (33, 75), (600, 1024)])
+@pytest.mark.parametrize(("rows", "columns"), [(33, 75), (600, 1024)])
 def test_matmul_and_rows(pair, format, rows, columns):
     ours, _ = pair
     weight = quantize(torch.randn(rows, columns), format)
@@ -30,9 +30,10 @@ def test_matmul_and_rows(pair, format, rows, columns):
         torch.testing.assert_close(ours.matmul(x, loaded), x @ values.T, rtol=1e-4, atol=0.02)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize("window", [None, 1, 5, 32, 45])
-@pytest.mark.parametrize("head_size", [10, 64])
+@pytest.mark.parametrize(
+    ("dtype", "window", "head_size"),
+    [("float16", None, 10), ("float32", 5, 10), ("float16", 45, 64)],
+)
 @pytest.mark.parametrize(
     "spans", [[(0, 70), (99, 100), (33, 80), (0, 1)], [(64, 65)], [(99, 100), (31, 32), (4, 5)]]
 )

@@ -1,6 +1,7 @@
 """What the backend does to a machine before any model runs."""
 
 import os
+import socket
 import subprocess
 import sys
 from importlib import metadata
@@ -39,13 +40,13 @@ if telemetry := sys.modules.get("openvino_telemetry"):
 def test_openvino_loads_late_sends_nothing_and_writes_nothing(tmp_path):
     # No other variable is passed on: CI=true would turn the telemetry off by itself.
     environment = {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
-    done = subprocess.run(
-        [sys.executable, "-c", WATCHED],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
+    command = [sys.executable, "-c", WATCHED]
+    # A child that is spawned has no audit hook. It would meet a proxy that never listens.
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        environment |= {"http_proxy": proxy, "https_proxy": proxy}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
     assert list(tmp_path.iterdir()) == []
 

@@ -96,7 +96,7 @@ class PagedCache:
     def write(self, cache: Cache, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         size = cache.spec.head_size
         for blocks, entries in zip(cache.layers[layer], (keys, values), strict=True):
-            heads = entries.unflatten(1, (-1, size))
+            heads = entries.view(len(entries), cache.spec.kv_heads, size)
             for block, tokens, offsets in _by_block(slots, self.block_size):
                 stored = blocks.read(block)
                 stored[offsets, :, :size] = heads[tokens].to(stored.dtype)
