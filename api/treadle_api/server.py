@@ -6,7 +6,11 @@ import gc
 import logging
 import signal
 import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
+from typing import TypeVar
 
 from hypercorn.asyncio import serve as serve_http
 from hypercorn.config import Config
@@ -23,7 +27,10 @@ from treadle_api.http.app import create_app
 from treadle_api.http.service import Service
 
 _log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
 _BACKLOG = 2048
+# For the last errors to reach their clients. One that has stopped reading is not waited for.
+_GRACE_SECONDS = 3
 # Longer than clients keep an idle connection, so that none is closed just as it is reused.
 _KEEP_ALIVE_SECONDS = 120
 
@@ -31,8 +38,7 @@ _KEEP_ALIVE_SECONDS = 120
 def serve(config: EngineConfig, host: str, port: int, name: str, api_key: str | None) -> None:
     log_to_stderr()
     with _listen(host, port) as listener:
-        folder = find_model(config.model, check_supported)
-        asyncio.run(_serve(config, folder, listener, name, api_key))
+        asyncio.run(_serve(config, listener, name, api_key))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -53,7 +59,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 async def _serve(
-    config: EngineConfig, folder: Path, listener: socket.socket, name: str, api_key: str | None
+    config: EngineConfig, listener: socket.socket, name: str, api_key: str | None
 ) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -62,8 +68,8 @@ async def _serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
 
-    async def get_ready() -> None:
-        tokenizer = await asyncio.to_thread(Tokenizer, folder)
+    async def get_ready(folder: Path) -> None:
+        tokenizer = await _in_background(lambda: Tokenizer(folder))
         service.frontend = Frontend(folder, tokenizer, await service.engine.ready)
         gc.freeze()  # a full collection of the imported modules would pause every stream
         context = service.frontend.limits.max_model_len
@@ -71,8 +77,9 @@ async def _serve(
 
     async def run_engine() -> None:
         async with asyncio.TaskGroup() as tasks:
+            folder = await _in_background(lambda: find_model(config.model, check_supported))
             tasks.create_task(service.engine.run(config, folder))
-            tasks.create_task(get_ready())
+            tasks.create_task(get_ready(folder))
 
     engine = asyncio.create_task(run_engine())
     engine.add_done_callback(lambda _: stopping.set())
@@ -84,10 +91,27 @@ async def _serve(
     await stopping.wait()
     # The engine goes first: each open request then ends with an error, not with silence.
     engine.cancel()
-    await asyncio.wait([engine, http])
-    http.result()
+    await asyncio.wait([engine])
+    await asyncio.wait([http], timeout=_GRACE_SECONDS)
+    if http.done():
+        http.result()
     if not engine.cancelled() and isinstance(failure := engine.exception(), ExceptionGroup):
         raise failure.exceptions[0]
+
+
+async def _in_background(work: Callable[[], _Result]) -> _Result:
+    """Like asyncio.to_thread, but stopping the server does not wait for the work to end."""
+    result: Future[_Result] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)
 
 
 def _http_config(listener: socket.socket) -> Config:

@@ -36,8 +36,9 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | None = None
     ) -> list[Completion]:
         """Continues one prompt or several, as text or token ids: `n` completions each, in order."""
+        prompts = _plain(prompts)
         is_one = isinstance(prompts, str) or any(isinstance(item, int) for item in prompts[:1])
-        batch: Sequence[Any] = [prompts] if is_one else prompts
+        batch: Sequence[Any] = [prompts] if is_one else [_plain(p) for p in prompts]
         return self._complete(batch, params or SamplingParams(), is_chat=False)
 
     def chat(
@@ -71,6 +72,11 @@ class LLM:
                 for job_id in replies:
                     self._engine.cancel(job_id)
         return [_completion(reply, wholes[job_id]) for job_id, reply in replies.items()]
+
+
+def _plain(value: Any) -> Any:
+    """Token ids often come as an array or a tensor."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _completion(reply: Reply, whole: Piece) -> Completion:

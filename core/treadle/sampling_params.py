@@ -30,7 +30,7 @@ _RANGES: dict[str, tuple[float, float, bool]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to continue a prompt. A field left at None takes the model's default."""
+    """How to continue a prompt. None means the default, which may be the model's own."""
 
     max_tokens: int | None = None
     min_tokens: int = 0
@@ -51,6 +51,10 @@ class SamplingParams:
     prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
+        for name in ("stop", "stop_token_ids", "logit_bias", *_RANGES):
+            if getattr(self, name) is None:
+                default = {} if name == "logit_bias" else getattr(SamplingParams, name)
+                object.__setattr__(self, name, default)
         for name, (lowest, highest, whole) in _RANGES.items():
             if (value := getattr(self, name)) is not None:
                 _check_range(name, value, lowest, highest, whole)

@@ -119,3 +119,33 @@ def test_a_dead_engine_is_an_error_event_and_a_failed_exit(tmp_path):
             list(stream)
         assert server.process.wait(30) == 1
         assert "engine process was ended by signal 9" in server.log.read_text()
+
+
+def test_a_client_that_stops_reading_does_not_keep_the_server_from_exiting(qwen):
+    flood = {**ENDLESS, "max_tokens": 500, "n": 32, "logprobs": 20}
+    with serving(qwen) as server:
+        url = f"{server.url}/v1/completions"
+        with httpx.stream("POST", url, json={**flood, "stream": True}):
+            # By the time this twin has ended, the unread stream has filled every buffer.
+            assert server.post("completions", **{**flood, "n": 1}).status_code == 200
+            server.process.terminate()
+            assert server.process.wait(20) == 0
+
+
+def test_health_is_503_while_the_model_is_fetched_and_sigterm_does_not_wait_for_it(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}"}
+        environment = {**os.environ, **hub, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        process = subprocess.Popen([*SERVE, "owner/model", "--port", str(port)], env=environment)
+        try:
+            silent_hub.settimeout(60)
+            with silent_hub.accept()[0]:
+                response = httpx.get(f"http://127.0.0.1:{port}/health")
+                assert response.status_code == 503
+                assert response.json()["error"]["code"] == "model_loading"
+                process.terminate()
+                assert process.wait(20) == 0
+        finally:
+            process.kill()

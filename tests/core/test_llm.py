@@ -125,3 +125,15 @@ def test_several_prompts_and_conversations_keep_their_order(llm, qwen):
     wanted = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     assert [result.prompt_token_ids for result in llm.chat(chats, params)] == wanted
     assert llm.chat(chats[1], params) == llm.chat(chats, params)[1:]
+
+
+def test_a_stop_string_may_name_a_special_token(llm):
+    stopped = complete(llm, stop="<|im_start|>", logit_bias={256: 100})
+    assert (stopped.token_ids, stopped.finish_reason) == ([256], "stop")
+
+
+def test_none_is_the_default_and_token_ids_may_be_a_tensor(llm):
+    nothing = dict.fromkeys(["n", "stop", "stop_token_ids", "logit_bias", "presence_penalty"])
+    wanted = complete(llm, frequency_penalty=0.5)
+    for prompt in (torch.tensor(PROMPT), [torch.tensor(PROMPT).numpy()]):
+        assert complete(llm, prompt, frequency_penalty=0.5, min_tokens=None, **nothing) == wanted

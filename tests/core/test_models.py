@@ -5,16 +5,16 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
+from transformers import AutoTokenizer
 
 from tests.support import backends, models
 from treadle import LLM, SamplingParams, TreadleError
-from transformers import AutoTokenizer
 from treadle.checkpoints.folder import find_model
 from treadle.checkpoints.loading import load_weights
 from treadle.checkpoints.safetensors_files import Checkpoint
-from treadle.models.families import read_layout
 from treadle.config import EngineConfig
 from treadle.engine.model import load_model
+from treadle.models.families import read_layout
 
 EXACT = {"load_in_low_bit": "fp32", "kv_cache_dtype": "float32"}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -59,7 +59,7 @@ def test_the_real_model_in_float32():
     assert_like_transformers(LLM(models.SMOL, **EXACT), models.SMOL, models.PROSE, 24)
 
 
-@pytest.mark.parametrize("tier", backends.TIERS)
+@pytest.mark.parametrize("tier", backends.tiers())
 def test_the_default_format_is_nearly_lossless(tier):
     folder = find_model(models.SMOL, lambda _: None)
     tokens = AutoTokenizer.from_pretrained(folder)(models.PROSE)["input_ids"]

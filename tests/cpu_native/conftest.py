@@ -4,7 +4,12 @@ import torch
 from tests.support import backends
 
 
-@pytest.fixture(params=backends.TIERS)
+def pytest_generate_tests(metafunc):
+    if "tier" in metafunc.fixturenames:
+        metafunc.parametrize("tier", backends.tiers(), indirect=True)
+
+
+@pytest.fixture
 def tier(request):
     torch.manual_seed(0)
     return request.param

@@ -27,7 +27,7 @@ def choose(features, **settings):
 
 
 @pytest.mark.parametrize(
-    ("missing", "tier", "why"),
+    ("missing", "taken", "why"),
     [
         ({"amx_tile", "os_amx"}, "avx512", "this CPU lacks amx_tile"),
         ({"os_amx"}, "avx512", "did not grant the AMX tiles"),
@@ -35,9 +35,9 @@ def choose(features, **settings):
         (EVERYTHING, "portable", "this CPU lacks avx2"),
     ],
 )
-def test_the_next_tier_is_taken_and_the_log_says_why(caplog, missing, tier, why):
+def test_the_next_tier_is_taken_and_the_log_says_why(caplog, missing, taken, why):
     with caplog.at_level(logging.INFO):
-        assert choose(EVERYTHING - missing) == tier
+        assert choose(EVERYTHING - missing) == taken
     assert why in caplog.text
 
 
@@ -51,7 +51,7 @@ def test_forcing_a_tier_that_the_cpu_lacks_is_an_error():
 
 
 def test_the_kernels_themselves_refuse_a_tier_that_cannot_run():
-    unusable = {name for name, _ in _native.tiers()} - set(backends.TIERS)
+    unusable = {name for name, _ in _native.tiers()} - set(backends.tiers())
     for tier in {"no_such_tier", *unusable}:
         with pytest.raises(ValueError, match="cannot run on this CPU"):
             _native.Runtime(tier, 1)
@@ -67,7 +67,7 @@ def test_detection_agrees_with_the_operating_system():
 def test_the_emulated_build_has_every_tier(request):
     if not request.config.getoption("--native-module"):
         pytest.skip("needs the emulated build, which .ci/run makes")
-    assert backends.TIERS == [
+    assert backends.tiers() == [
         "amx",
         "avx512_bf16",
         "avx512",

@@ -2,6 +2,7 @@
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_INLINE  // inlined into unrolled tiles, it takes many minutes to compile
 #include <simde/arm/neon/combine.h>
 #include <simde/arm/neon/create.h>
 #include <simde/arm/neon/cvt.h>
@@ -9,6 +10,7 @@
 #include <simde/arm/neon/fma.h>
 #include <simde/arm/neon/get_low.h>
 #include <simde/arm/neon/movl.h>
+#include <simde/x86/avx2.h>
 #include <simde/x86/avx512/cvt.h>
 #include <simde/x86/avx512/cvts.h>
 #include <simde/x86/avx512/dpbf16.h>

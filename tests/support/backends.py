@@ -8,8 +8,12 @@ from treadle.engine.sequence import Sequence
 from treadle.host.kernels import open_kernels
 from treadle.host.plugin import load_plugin
 
-TIERS = [device.tier for device in load_plugin("cpu_native").probe.devices]
-assert "portable" in TIERS, load_plugin("cpu_native").probe.unavailable
+
+def tiers():
+    """Not a constant: this module is imported before --native-module takes effect."""
+    probe = load_plugin("cpu_native").probe
+    assert probe.devices, probe.unavailable
+    return [device.tier for device in probe.devices]
 
 
 def kernels(backend, tier=None, threads=3):

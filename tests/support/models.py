@@ -21,7 +21,7 @@ PROSE = (
     "def mean(values):\n    if not values:\n        raise ValueError('no values')\n"
     "    return sum(values) / len(values)\n\n"
     "Why does ice float? Water is unusual: when it freezes, its molecules lock into an open "
-    "lattice that takes up more room than the liquid did, so the solid is the less dense of the two."
+    "lattice that takes up more room than the liquid did, so the solid is less dense."
 )
 
 

@@ -27,11 +27,15 @@ class Random:
         return torch.randperm(count, generator=self._generator).tolist()
 
     def exact_activations(self, tokens: int, columns: int) -> Tensor:
-        """Values that int8 and bfloat16 hold exactly, so that rounding them costs nothing."""
-        codes = self.integers(-63, 63, tokens, columns).float()
-        codes[:, 1::GROUP_SIZE] = 0
-        codes[:, 0::GROUP_SIZE] = 127
-        scales = self.integers(-3, 2, tokens, columns // GROUP_SIZE + 1).float().exp2()
+        """Values that int8 and bfloat16 hold exactly, so that rounding them costs nothing.
+
+        No pair of neighbours sums past 127, and no value stands out from its row: a backend may
+        choose its scales by either.
+        """
+        signs = 2.0 * self.integers(0, 1, tokens, columns // 2 + 1) - 1
+        opposite = -signs * self.integers(0, 127, *signs.shape)
+        codes = torch.stack([127 * signs, opposite], dim=2).flatten(1)[:, :columns]
+        scales = self.integers(-1, 1, tokens, columns // GROUP_SIZE + 1).float().exp2()
         return codes * scales.repeat_interleave(GROUP_SIZE, dim=1)[:, :columns]
 
 

@@ -40,7 +40,8 @@ class Frontend:
         defaults = self._defaults
         model_ends = () if params.ignore_eos else defaults.end_tokens
         ends = {end for end in model_ends if 0 <= end < self.limits.vocab_size}
-        ends.update(params.stop_token_ids)
+        # Special tokens add no text, so a stop string that names one could never match it.
+        ends.update(params.stop_token_ids, self.tokenizer.special_ids(params.stop_strings))
         if params.min_tokens and len(ends) == self.limits.vocab_size:
             raise InvalidRequestError(
                 "stop_token_ids leaves no token with which to reach min_tokens. Shorten it.",

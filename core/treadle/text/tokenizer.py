@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,9 @@ class Tokenizer:
 
     def is_special(self, token: int) -> bool:
         return token in self._added and self._added[token].special
+
+    def special_ids(self, names: Container[str]) -> set[int]:
+        return {i for i, token in self._added.items() if token.special and token.content in names}
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""

@@ -15,6 +15,19 @@ struct MatmulKernel {
   void (*multiply)(const void* panel, int groups, const void* prepared, int tokens, float* out);
 };
 
+// Activations that pass this many times the root mean square of their run of columns.
+constexpr float kOutlierRatio = 6;
+constexpr int kRunGroups = 64;
+
+struct alignas(kCacheLine) Outliers {
+  static constexpr int kMost = kRunGroups * kGroupSize / (kOutlierRatio * kOutlierRatio);
+  int count;
+  struct {
+    int column;
+    float value;
+  } items[kMost];
+};
+
 // Queries of one sequence that share a key head.
 struct QueryRows {
   const float* queries;  // [count][head_size], already scaled
@@ -36,6 +49,10 @@ constexpr int kLogitRun = 64;
 
 struct KernelTable {
   MatmulKernel matmul[kFormats];
+  // Zeroes a run's outliers. The run is padded with zeros to whole groups.
+  void (*take_outliers)(float* x, int count, Outliers&);
+  // Adds their products with that run of a panel to out[kPanelRows].
+  void (*add_outliers)(const Int8Block* blocks, const Outliers&, float* out);
   CacheKernel cache[kCacheTypes];
   void (*merge_partials)(float* totals, const float* partials, int rows, int padded_size);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* out);

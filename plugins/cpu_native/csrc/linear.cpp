@@ -5,7 +5,6 @@ namespace {
 
 // A multiple of every tier's tile. Their prepared activations mostly fit the second-level cache.
 constexpr int kMostTokens = 192;
-constexpr int kGroupsPerTask = 64;
 
 class Linear {
  public:
@@ -19,11 +18,16 @@ class Linear {
         out_(out),
         tiles_(divide_up(x.rows, kernel_.tile_tokens)),
         token_bytes_(size_t(weight.groups()) * kernel_.group_bytes),
-        prepared_(runtime.scratch.reserve<char>(tiles_ * kernel_.tile_tokens * token_bytes_)) {}
+        runs_(divide_up(weight.groups(), kRunGroups)) {
+    const size_t lists = weight.format == Format::kInt8 ? size_t(x.rows) * runs_ : 0;
+    const size_t prepared_bytes = tiles_ * kernel_.tile_tokens * token_bytes_;
+    char* memory = runtime.scratch.reserve<char>(lists * sizeof(Outliers) + prepared_bytes);
+    outliers_ = lists ? reinterpret_cast<Outliers*>(memory) : nullptr;
+    prepared_ = memory + lists * sizeof(Outliers);
+  }
 
   void run() const {
-    const int parts = divide_up(weight_.groups(), kGroupsPerTask);
-    runtime_.pool.run(tiles_ * parts, [&](int task) { prepare(task / parts, task % parts); });
+    runtime_.pool.run(tiles_ * runs_, [&](int task) { prepare(task / runs_, task % runs_); });
 
     const int panels = divide_up(out_.columns, kPanelRows);
     // With many threads and few panels, tokens are cut finer so that there are tasks to steal.
@@ -38,21 +42,20 @@ class Linear {
   }
 
  private:
-  void prepare(int tile, int part) const {
-    const int first = part * kGroupsPerTask,
-              last = std::min(first + kGroupsPerTask, weight_.groups());
-    const int whole = std::min(last, x_.columns / kGroupSize), width = kernel_.tile_tokens;
-    for (int t = 0; t < std::min(width, x_.rows - tile * width); t++) {
-      const float* row = x_.row(tile * width + t);
-      const auto place = [&](int group) {
-        return prepared_ + tile * width * token_bytes_ + (group * width + t) * kernel_.group_bytes;
-      };
-      kernel_.prepare(row + first * kGroupSize, whole - first, place(first));
-      if (whole < last) {
-        float padded[kGroupSize] = {};
-        std::copy(row + whole * kGroupSize, row + x_.columns, padded);
-        kernel_.prepare(padded, 1, place(whole));
+  void prepare(int tile, int run) const {
+    const int first = run * kRunGroups, groups = std::min(kRunGroups, weight_.groups() - first);
+    const int count = std::min(groups * kGroupSize, x_.columns - first * kGroupSize);
+    const int width = kernel_.tile_tokens;
+    char* place = prepared_ + tile * width * token_bytes_ + first * width * kernel_.group_bytes;
+    for (int token = tile * width; token < std::min(x_.rows, (tile + 1) * width); token++) {
+      const float* values = x_.row(token) + first * kGroupSize;
+      alignas(kCacheLine) float copy[kRunGroups * kGroupSize];
+      if (outliers_ || count % kGroupSize) {
+        std::fill(std::copy_n(values, count, copy), copy + groups * kGroupSize, 0.f);
+        if (outliers_) runtime_.kernels.take_outliers(copy, count, outliers_[token * runs_ + run]);
+        values = copy;
       }
+      kernel_.prepare(values, groups, place + token % width * kernel_.group_bytes);
     }
   }
 
@@ -79,6 +82,13 @@ class Linear {
   void product(int panel, int first_token, int tokens, float* sums) const {
     kernel_.multiply(weight_.panel(panel), weight_.groups(), prepared_ + first_token * token_bytes_,
                      tokens, sums);
+    for (int run = 0; outliers_ && run < runs_; run++) {
+      const auto* blocks = reinterpret_cast<Int8Block*>(weight_.panel(panel)) + run * kRunGroups;
+      for (int t = 0; t < tokens; t++) {
+        const Outliers& taken = outliers_[(first_token + t) * runs_ + run];
+        if (taken.count) runtime_.kernels.add_outliers(blocks, taken, sums + t * kPanelRows);
+      }
+    }
     if (after_.bias.empty()) return;
     const int row = panel * kPanelRows, count = std::min(kPanelRows, weight_.rows - row);
     for (int t = 0; t < tokens; t++) add(sums + t * kPanelRows, &after_.bias[row], count);
@@ -96,7 +106,9 @@ class Linear {
   const Matrix& out_;
   const int tiles_;
   const size_t token_bytes_;
-  char* const prepared_;
+  const int runs_;
+  Outliers* outliers_;  // [token][run], for 8-bit weights
+  char* prepared_;
 };
 
 }  // namespace

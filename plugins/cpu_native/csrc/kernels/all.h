@@ -3,6 +3,7 @@
 
 #include "kernels/attention.h"
 #include "kernels/dense_matmul.h"
+#include "kernels/outliers.h"
 #include "kernels/quantized_matmul.h"
 #include "kernels/rowwise.h"
 
@@ -21,6 +22,8 @@ constexpr KernelTable kernel_table(MatmulKernel bf16 = dense_matmul<S, Bf16Block
                                    MatmulKernel int8 = quantized_matmul<S, Int8Block>()) {
   return {
       .matmul = {int4, int8, bf16, dense_matmul<S, Fp32Block>()},
+      .take_outliers = take_outliers<S>,
+      .add_outliers = add_outliers<S>,
       .cache = {cache_kernel<S, CacheType::kFloat16>(), cache_kernel<S, CacheType::kBfloat16>(),
                 cache_kernel<S, CacheType::kFloat32>(), cache_kernel<S, CacheType::kInt8>()},
       .merge_partials = merge_partials<S>,

@@ -7,13 +7,27 @@
 namespace treadle {
 namespace {
 
+// A core draws more from memory as two sequential streams than as one. This maps a window's lines,
+// in order, onto the two halves of the next window, in turn.
+TREADLE_INLINE uintptr_t in_two_streams(uintptr_t address) {
+  constexpr uintptr_t kWindow = 32 << 10;
+  const uintptr_t line = address % kWindow / kCacheLine;
+  return (address / kWindow + 1) * kWindow + line % 2 * (kWindow / 2) + line / 2 * kCacheLine;
+}
+
 // Asks for a run of memory a few lines at a time, so that the requests overlap the arithmetic.
 struct Prefetcher {
   uintptr_t next, end;
   int bytes_per_step;
+  bool bound_by_memory;
 
   TREADLE_INLINE void step() {
     const uintptr_t stop = lesser(next + bytes_per_step, end);
+    if (bound_by_memory) {
+      for (; next < stop; next += kCacheLine) {
+        __builtin_prefetch(reinterpret_cast<char*>(in_two_streams(next)), 0, 2);
+      }
+    }
     for (; next < stop; next += kCacheLine) __builtin_prefetch(reinterpret_cast<char*>(next), 0, 3);
   }
 };
@@ -23,14 +37,13 @@ struct Prefetcher {
 template <int ChunkGroups, class Block, class Body>
 TREADLE_INLINE void for_each_chunk(const Block* panel, int groups, int passes, Body body) {
   constexpr int kLines = sizeof(Block) / kCacheLine;
-  // A single pass needs only to cover memory's latency; more passes need the whole next chunk.
-  const size_t distance = passes == 1 ? 2048 : ChunkGroups * sizeof(Block);
+  const size_t distance = passes == 1 ? 0 : ChunkGroups * sizeof(Block);
   for (int first = 0; first < groups; first += ChunkGroups) {
     const int count = lesser(ChunkGroups, groups - first);
     // Panels lie end to end, so past this one is the one that this thread is likely to take next.
     const uintptr_t ahead = uintptr_t(panel + first) + distance;
     Prefetcher prefetcher{ahead, ahead + count * sizeof(Block),
-                          (kLines + passes - 1) / passes * kCacheLine};
+                          (kLines + passes - 1) / passes * kCacheLine, passes == 1};
     body(panel + first, first, count, prefetcher);
   }
 }

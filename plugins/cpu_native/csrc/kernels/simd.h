@@ -11,7 +11,11 @@
 
 #define TREADLE_INLINE inline __attribute__((always_inline))
 #define TREADLE_LAMBDA __attribute__((always_inline))
+#ifdef TREADLE_EMULATION
+#define TREADLE_UNROLL
+#else
 #define TREADLE_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace treadle {
 namespace {
