@@ -55,8 +55,11 @@ class EngineConfig:
             raise TreadleError('backend_options must be a dict of strings, like {"key": "4"}.')
 
     @property
-    def cache_dtype(self) -> str:
-        return next(d for d in (self.kv_cache_dtype, self.dtype, "float16") if d != "auto")
+    def cache_dtypes(self) -> tuple[str, ...]:
+        """Those that will do, best first. --dtype is a least precision, which float32 meets too."""
+        if self.kv_cache_dtype != "auto":
+            return (self.kv_cache_dtype,)
+        return "float16" if self.dtype == "auto" else self.dtype, "float32"
 
 
 def flag(name: str) -> str:

@@ -1,6 +1,7 @@
 """Discovery, selection, and what the core supplies when a backend does not."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -59,6 +60,20 @@ def test_the_highest_score_that_meets_the_settings_wins():
     assert choose(backends, device="cpu") == choose(backends, load_in_low_bit="bf16") == "slow"
     with pytest.raises(TreadleError, match=r"--load-in-low-bit bf16 is not available.* sym_int8"):
         choose(backends, device="xpu:0", load_in_low_bit="bf16")
+
+
+def test_the_cache_follows_dtype_or_is_wider_unless_it_was_named():
+    backend = Offering()
+    device = replace(backend.probe.devices[0], cache_dtypes=("float32", "float16"))
+    backend.probe = replace(backend.probe, devices=(device,))
+
+    def cache_dtype(**settings):
+        config = EngineConfig(model="", **settings)
+        return rank_backends(config, [load_plugin("plain", backend)])[0].cache_dtype
+
+    assert (cache_dtype(), cache_dtype(dtype="bfloat16")) == ("float16", "float32")
+    with pytest.raises(TreadleError, match="--kv-cache-dtype bfloat16 is not available"):
+        cache_dtype(kv_cache_dtype="bfloat16")
 
 
 def test_a_device_with_no_score_must_be_named():

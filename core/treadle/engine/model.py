@@ -45,7 +45,7 @@ def load_model(config: EngineConfig, folder: Path) -> Model:
         layers=layout.layers,
         kv_heads=layout.kv_heads,
         head_size=layout.head_size,
-        dtype=config.cache_dtype,
+        dtype=choice.cache_dtype,
     )
     size = weight_bytes(layout.weights, config.load_in_low_bit)
     block_size, block_bytes = kernels.cache.block_size, kernels.cache.block_bytes(spec)

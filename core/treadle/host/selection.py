@@ -17,6 +17,7 @@ _log = logging.getLogger(__name__)
 class Choice:
     plugin: Plugin
     device: Device
+    cache_dtype: str
     reason: str
 
 
@@ -39,27 +40,37 @@ def rank_backends(config: EngineConfig, plugins: Sequence[Plugin]) -> list[Choic
     ]
     if not offers:
         raise TreadleError("No backend offers a device. Name one with --backend and --device.")
-    demands: list[tuple[str, str, Callable[[Device], Iterable[str]]]] = [
-        ("--device", config.device, device_names),
-        ("--cpu-isa", config.cpu_isa, lambda device: (device.tier,)),
-        ("--load-in-low-bit", config.load_in_low_bit, lambda device: device.formats),
-        ("--kv-cache-dtype", config.cache_dtype, lambda device: device.cache_dtypes),
+    demands: list[tuple[str, tuple[str, ...], Callable[[Device], Iterable[str]]]] = [
+        ("--device", (config.device,), device_names),
+        ("--cpu-isa", (config.cpu_isa,), lambda device: (device.tier,)),
+        ("--load-in-low-bit", (config.load_in_low_bit,), lambda device: device.formats),
+        ("--kv-cache-dtype", config.cache_dtypes, lambda device: device.cache_dtypes),
     ]
-    for flag, wanted, offered_by in demands:
+    for flag, accepted, offered_by in demands:
+        if (wanted := accepted[0]) == "auto":
+            continue
         offered = dict.fromkeys(value for _, device in offers for value in offered_by(device))
-        if wanted != "auto" and wanted not in offered:
+        if offered.keys().isdisjoint(accepted):
             problems = (p for plugin in plugins for p in plugin.probe.unavailable)
             why = next((f": {p.reason}" for p in problems if p.tier == wanted), "")
             raise TreadleError(
                 f"{flag} {wanted} is not available here{why}. Use one of: {', '.join(offered)}."
             )
-        offers = [offer for offer in offers if wanted in ("auto", *offered_by(offer[1]))]
+        offers = [offer for offer in offers if set(accepted).intersection(offered_by(offer[1]))]
 
     offers.sort(key=lambda offer: -offer[1].score)
     for problem in offers[0][0].probe.unavailable:
         if problem.tier and not problem.broken:
             _log.info("Not using the %s tier: %s", problem.tier, problem.reason)
-    return [Choice(*offer, _reason(config, offers[rank:])) for rank, offer in enumerate(offers)]
+    return [
+        Choice(
+            plugin,
+            device,
+            next(dtype for dtype in config.cache_dtypes if dtype in device.cache_dtypes),
+            _reason(config, offers[rank:]),
+        )
+        for rank, (plugin, device) in enumerate(offers)
+    ]
 
 
 def usable_plugins(config: EngineConfig, plugins: Sequence[Plugin]) -> list[Plugin]:

@@ -33,7 +33,7 @@ def start_backend(
         )
         try:
             kernels = open_kernels(choice.plugin.hooks, setup)
-            self_test(kernels, config.dtype, config.load_in_low_bit, config.cache_dtype)
+            self_test(kernels, config.dtype, config.load_in_low_bit, choice.cache_dtype)
         except Exception as error:
             failure = choice.plugin.explain(as_unavailable(error, choice.device.tier))
         else:
