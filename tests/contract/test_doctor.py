@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from tests.contract import broken_plugins as broken
-from tests.support.backends import TIERS
+from tests.support.backends import tiers
 from treadle import __version__
 from treadle.resources import choose_threads
 from treadle_api.cli import main
@@ -20,9 +20,9 @@ def test_the_json_has_the_machine_every_device_and_the_choice(capsys):
     assert report["limits"]["threads"] == choose_threads()[0]
     assert 0 < report["limits"]["memory_available"] <= report["limits"]["memory_total"]
     [native] = [backend for backend in report["backends"] if backend["name"] == "cpu_native"]
-    tiers = [entry["tier"] for entry in native["devices"] + native["unavailable"]]
-    assert sorted(tiers) == sorted(name for name, _ in _native.tiers())
-    assert (report["auto"]["backend"], report["auto"]["tier"]) == ("cpu_native", TIERS[0])
+    listed = [entry["tier"] for entry in native["devices"] + native["unavailable"]]
+    assert sorted(listed) == sorted(name for name, _ in _native.tiers())
+    assert (report["auto"]["backend"], report["auto"]["tier"]) == ("cpu_native", tiers()[0])
 
 
 def test_a_plugin_that_cannot_be_imported_has_a_reason_and_a_remedy(tmp_path, monkeypatch, capsys):
