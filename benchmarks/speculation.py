@@ -1,16 +1,20 @@
-"""Decode speed over HTTP with and without prompt-lookup speculation, on a real model."""
+"""Decode speed with and without prompt-lookup speculation, on a real model."""
 
 import argparse
-import json
-import statistics
 import time
-from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pydoc_data.topics import topics
 
-import httpx
-
 from benchmarks.models import REAL_MODELS
-from treadle_api.bench.server import running_server, treadle_command
+from treadle import SamplingParams
+from treadle.checkpoints.folder import find_model
+from treadle.config import FORMATS, EngineConfig
+from treadle.engine.engine import Engine
+from treadle.engine.messages import Job
+from treadle.engine.model import load_model
+from treadle.models.support import check_supported
+from treadle.text.frontend import Frontend
+from treadle.text.tokenizer import Tokenizer
 
 _PASSAGE = " ".join(topics["objects"].split()[8:190])
 _CODE = '''def summarize(records):
@@ -34,44 +38,54 @@ _TASKS = {
 }
 
 
-def _decode(url: str, prompt: str, temperature: float, seed: int) -> tuple[str, float]:
-    """The reply, and its tokens per second after the first."""
-    body = {
-        "messages": [{"role": "user", "content": prompt}],
-        "temperature": temperature,
-        "seed": seed,
-        "max_tokens": 200,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    with httpx.stream("POST", f"{url}/v1/chat/completions", json=body, timeout=600) as response:
-        events = [(time.perf_counter(), line) for line in response.raise_for_status().iter_lines()]
-    *chunks, last = (json.loads(line[6:]) for _, line in events if line.startswith("data: {"))
-    text = "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks)
-    return text, (last["usage"]["completion_tokens"] - 1) / (events[-1][0] - events[0][0])
+@dataclass
+class _Run:
+    engine: Engine
+    tokens: list[int] = field(default_factory=list)
+    decoded: int = 0
+    seconds: float = 0
+
+    def step(self) -> None:
+        start = time.perf_counter()
+        new = [token for update in self.engine.step() for token in update.tokens]
+        if self.tokens:  # the first token belongs to the prefill
+            self.seconds += time.perf_counter() - start
+            self.decoded += len(new)
+        self.tokens += new
+
+
+def _race(runs: list[_Run], job: Job) -> None:
+    """The engines take turns token by token, so that both meet the same noise."""
+    for run in runs:
+        run.tokens = []
+        run.engine.add(job)
+    while busy := [run for run in runs if run.engine.is_busy]:
+        min(busy, key=lambda run: len(run.tokens)).step()
+    if runs[0].tokens != runs[1].tokens:
+        raise SystemExit("error: speculation changed the output")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the servers.")
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=REAL_MODELS["smollm2-360m"])
-    parser.add_argument("--rounds", type=int, default=7)
-    args, flags = parser.parse_known_args()
-    with ExitStack() as stack:
-        urls = {}
-        for method in ("off", "ngram"):
-            command = treadle_command(args.model, [*flags, "--speculative-method", method])
-            urls[method] = stack.enter_context(running_server(command)).url
-        print("| Task | `off` | `ngram` | Ratio |\n| --- | --- | --- | --- |")
-        for task, (prompt, temperature) in _TASKS.items():
-            rounds = []
-            for seed in range(args.rounds):
-                order = sorted(urls, reverse=seed % 2 == 0)
-                runs = {name: _decode(urls[name], prompt, temperature, seed) for name in order}
-                if runs["off"][0] != runs["ngram"][0]:
-                    raise SystemExit(f"error: speculation changed the output of {task!r}")
-                rounds.append((runs["off"][1], runs["ngram"][1], runs["ngram"][1] / runs["off"][1]))
-            off, on, ratio = map(statistics.median, zip(*rounds, strict=True))
-            print(f"| {task} | {off:.1f} | {on:.1f} | {ratio:.2f} |", flush=True)
+    parser.add_argument("--format", choices=FORMATS, default=EngineConfig.load_in_low_bit)
+    parser.add_argument("--seeds", type=int, default=4, help="for the sampled task")
+    args = parser.parse_args()
+    folder, engines = find_model(args.model, check_supported), []
+    for method in ("off", "ngram"):
+        config = EngineConfig(model="", load_in_low_bit=args.format, speculative_method=method)
+        engines.append(Engine(load_model(config, folder), config))
+    frontend = Frontend(folder, Tokenizer(folder), engines[0].model.limits)
+
+    print("| Task | `off` | `ngram` | Ratio |\n| --- | --- | --- | --- |")
+    for task, (text, temperature) in _TASKS.items():
+        prompt = frontend.tokenizer.encode_chat([{"role": "user", "content": text}])
+        runs = [_Run(engine) for engine in engines]
+        for seed in range(args.seeds if temperature else 1):
+            params = SamplingParams(temperature=temperature, seed=seed, max_tokens=200)
+            _race(runs, frontend.prepare(prompt, params, is_chat=True)[0].job)
+        off, on = (run.decoded / run.seconds for run in runs)
+        print(f"| {task} | {off:.1f} | {on:.1f} | {on / off:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,14 +17,14 @@ from treadle_api.bench.workloads import WARM_UP, Workload
 
 # No prompt recurs, so saving or matching old ones would only cost it time.
 _COMMON_FLAGS = "--cache-ram 0 --no-cache-prompt"
-# Found by trial on AVX2, with the 16-bit KV cache that Treadle also uses.
+# Found by trial on AVX2.
 _BEST_FLAGS = {
     "decode": ["-np 1 -c 512 -fa on"],
     "prefill": ["-np 1 -c 1024 -fa on"],
     # In a unified cache every client attends over the others' masked cells too.
     "batch": ["-np 16 -c 4096 -no-kvu -fa on"],
-    # Flash attention reads a long prompt faster, but decodes after it more slowly.
-    "long": ["-np 1 -c 4352 -fa on", "-np 1 -c 4352 -fa off"],
+    # 8-bit keys are less precise than Treadle's 16, but they are its fastest after a long prompt.
+    "long": ["-np 1 -c 4352 -fa on", "-np 1 -c 4352 -fa off -ctk q8_0"],
 }
 # Linux's names for the instructions that matter to ggml's kernels, and ggml's own.
 _VECTOR_FEATURES = {
