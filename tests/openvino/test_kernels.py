@@ -57,7 +57,7 @@ def test_attention_ignores_the_nan_in_unwritten_slots(pair, dtype, window, head_
     torch.testing.assert_close(*results, rtol=0, atol=1e-4)
 
 
-def test_the_sampler_draws_what_the_reference_draws(pair):
+def test_it_draws_what_cpu_native_draws():
     def some(*choices):
         return torch.tensor(choices)[torch.randint(len(choices), (400,))]
 
@@ -70,5 +70,6 @@ def test_the_sampler_draws_what_the_reference_draws(pair):
         min_p=some(0, 0.1),
         uniform=torch.rand(400, dtype=torch.float64),
     )
+    pair = backends.kernels("openvino"), backends.kernels("cpu_native")
     ours, wanted = (kernels.sampler(logits, draws) for kernels in pair)
     assert ours.tolist() == wanted.tolist()

@@ -13,7 +13,6 @@ from treadle.backend import (
     Matmul,
     Probe,
     Program,
-    Sampler,
     Setup,
     Step,
     WeightLoader,
@@ -21,7 +20,6 @@ from treadle.backend import (
 )
 from treadle_openvino.mapping import FileMapper
 from treadle_openvino.probe import probe
-from treadle_openvino.sampler import draw_tokens
 from treadle_openvino.weights import PackedWeights
 
 if TYPE_CHECKING:
@@ -79,8 +77,3 @@ def treadle_compile(
     from treadle_openvino.step import compile_step
 
     return compile_step(runtime, program, weights, cache)
-
-
-@hookimpl
-def treadle_sampler() -> Sampler:
-    return draw_tokens
