@@ -12,14 +12,13 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.models import REAL_MODELS
-from treadle.checkpoints.folder import find_model
+from treadle.checkpoints.finding import find_model
 from treadle.config import EngineConfig
 from treadle.engine.batching import make_batch
 from treadle.engine.messages import Job
 from treadle.engine.model import load_model
 from treadle.engine.scheduler import Slice
 from treadle.engine.sequence import Sequence
-from treadle.models.support import check_supported
 
 _TOPICS = ("execmodel", "import", "objects", "calls")
 _TOKENS_EACH = 512
@@ -70,7 +69,7 @@ def _candidates(folder: Path) -> Iterator[tuple[str, Predict]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=REAL_MODELS["smollm2-360m"])
-    folder = find_model(parser.parse_args().model, check_supported)
+    folder = find_model(EngineConfig(model=parser.parse_args().model))
     tokenizer: Any = AutoTokenizer.from_pretrained(folder)
     texts = [tokenizer(topics[name])["input_ids"][:_TOKENS_EACH] for name in _TOPICS]
 

@@ -7,14 +7,13 @@ from pydoc_data.topics import topics
 
 from benchmarks.models import REAL_MODELS
 from treadle import SamplingParams
-from treadle.checkpoints.folder import find_model
+from treadle.checkpoints.finding import find_model
 from treadle.config import FORMATS, EngineConfig
 from treadle.engine.engine import Engine
 from treadle.engine.messages import Job
 from treadle.engine.model import load_model
-from treadle.models.support import check_supported
 from treadle.text.frontend import Frontend
-from treadle.text.tokenizer import Tokenizer
+from treadle.text.loading import open_tokenizer
 
 _PASSAGE = " ".join(topics["objects"].split()[8:190])
 _CODE = '''def summarize(records):
@@ -71,11 +70,12 @@ def main() -> None:
     parser.add_argument("--format", choices=FORMATS, default=EngineConfig.load_in_low_bit)
     parser.add_argument("--seeds", type=int, default=4, help="for the sampled task")
     args = parser.parse_args()
-    folder, engines = find_model(args.model, check_supported), []
+    source = EngineConfig(model=args.model)
+    folder, engines = find_model(source), []
     for method in ("off", "ngram"):
         config = EngineConfig(model="", load_in_low_bit=args.format, speculative_method=method)
         engines.append(Engine(load_model(config, folder), config))
-    frontend = Frontend(folder, Tokenizer(folder), engines[0].model.limits)
+    frontend = Frontend(folder, open_tokenizer(source, folder), engines[0].model.limits)
 
     print("| Task | `off` | `ngram` | Ratio |\n| --- | --- | --- | --- |")
     for task, (text, temperature) in _TASKS.items():

@@ -8,6 +8,7 @@ from treadle import TreadleError
 from treadle.config import CHOICES, EngineConfig, flag, parse_options
 from treadle.host.discovery import installed_backends
 from treadle_api.backend_flags import add_backend_option
+from treadle_api.settings import ServerSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,10 +55,20 @@ def run(args: argparse.Namespace) -> int:
     args.model = models.pop()
     args.backend_options = parse_options(args.backend_option)
     config = EngineConfig(
-        **{f.name: getattr(args, f.name) for f in dataclasses.fields(EngineConfig)}
+        **{
+            f.name: getattr(args, f.name)
+            for f in dataclasses.fields(EngineConfig)
+            if f.name in args
+        }
     )
 
     from treadle_api.server import serve
 
-    serve(config, args.host, args.port, args.served_model_name or config.model, args.api_key)
+    settings = ServerSettings(
+        served_model_names=(args.served_model_name or config.model,),
+        host=args.host,
+        port=args.port,
+        api_keys=(args.api_key,) if args.api_key else (),
+    )
+    serve(config, settings)
     return 0

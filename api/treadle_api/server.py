@@ -16,15 +16,15 @@ from hypercorn.asyncio import serve as serve_http
 from hypercorn.config import Config
 
 from treadle import TreadleError
-from treadle.checkpoints.folder import find_model
+from treadle.checkpoints.finding import find_model
 from treadle.config import EngineConfig
 from treadle.engine.process import EngineProcess
 from treadle.logs import log_to_stderr
-from treadle.models.support import check_supported
 from treadle.text.frontend import Frontend
-from treadle.text.tokenizer import Tokenizer
+from treadle.text.loading import open_tokenizer
 from treadle_api.http.app import create_app
 from treadle_api.http.service import Service
+from treadle_api.settings import ServerSettings
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -35,10 +35,10 @@ _GRACE_SECONDS = 3
 _KEEP_ALIVE_SECONDS = 120
 
 
-def serve(config: EngineConfig, host: str, port: int, name: str, api_key: str | None) -> None:
+def serve(config: EngineConfig, settings: ServerSettings) -> None:
     log_to_stderr()
-    with _listen(host, port) as listener:
-        asyncio.run(_serve(config, listener, name, api_key))
+    with _listen(settings.host, settings.port) as listener:
+        asyncio.run(_serve(config, listener, settings))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -58,18 +58,17 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _serve(
-    config: EngineConfig, listener: socket.socket, name: str, api_key: str | None
-) -> None:
+async def _serve(config: EngineConfig, listener: socket.socket, settings: ServerSettings) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    service = Service(name, EngineProcess())
+    service = Service(settings, EngineProcess())
+    name = service.model_name
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
 
     async def get_ready(folder: Path) -> None:
-        tokenizer = await _in_background(lambda: Tokenizer(folder))
+        tokenizer = await _in_background(lambda: open_tokenizer(config, folder))
         service.frontend = Frontend(folder, tokenizer, await service.engine.ready)
         gc.freeze()  # a full collection of the imported modules would pause every stream
         context = service.frontend.limits.max_model_len
@@ -77,13 +76,13 @@ async def _serve(
 
     async def run_engine() -> None:
         async with asyncio.TaskGroup() as tasks:
-            folder = await _in_background(lambda: find_model(config.model, check_supported))
+            folder = await _in_background(lambda: find_model(config))
             tasks.create_task(service.engine.run(config, folder))
             tasks.create_task(get_ready(folder))
 
     engine = asyncio.create_task(run_engine())
     engine.add_done_callback(lambda _: stopping.set())
-    app = create_app(service, api_key)
+    app = create_app(service)
     http = asyncio.create_task(
         serve_http(app, _http_config(listener), shutdown_trigger=stopping.wait)  # type: ignore[arg-type]
     )

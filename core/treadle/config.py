@@ -22,6 +22,14 @@ _MOST_THREADS = 4096
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     model: str
+    revision: str | None = None
+    download_dir: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    load_format: str = "auto"
+    quantization: str | None = None
+    generation_config: str = "auto"
+    seed: int | None = None
     backend: str = "auto"
     backend_options: dict[str, str] = field(default_factory=dict, hash=False)
     device: str = "auto"
@@ -30,6 +38,8 @@ class EngineConfig:
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
     kv_cache_memory: int | str | None = None
+    gpu_memory_utilization: float = 0.9
+    enable_prefix_caching: bool = True
     max_model_len: int | None = None
     max_num_batched_tokens: int = 512
     max_num_seqs: int = 128

@@ -1,6 +1,7 @@
 """Runs a program op by op: a backend's kernels for the large ops, PyTorch for the small ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,21 +9,35 @@ from torch import Tensor
 from torch.nn import functional
 
 from treadle.backend import (
+    Activation,
     Add,
     Attention,
     Batch,
     CacheWrite,
+    Concat,
     Embed,
-    GatedSilu,
+    EmbedPositions,
+    Gated,
+    LayerNorm,
     Linear,
     Op,
     Program,
+    Reorder,
     RmsNorm,
     Rotary,
+    Scale,
     SelectRows,
+    SoftCap,
     Split,
 )
 from treadle.host.kernels import Kernels
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
 
 
 class Interpreter:
@@ -50,23 +65,40 @@ class Interpreter:
         match op, inputs:
             case Embed(weight=weight), []:
                 return [kernels.weights.rows(weights[weight], batch.tokens)]
+            case EmbedPositions(weight=weight, offset=offset), []:
+                return [kernels.weights.rows(weights[weight], batch.positions + offset)]
             case RmsNorm(weight=weight, epsilon=epsilon), [x]:
-                return [functional.rms_norm(x, x.shape[1:], weights[weight], epsilon)]
+                gain = weights[weight]
+                runs = x.view(len(x), x.shape[1] // len(gain), len(gain))
+                return [functional.rms_norm(runs, gain.shape, gain, epsilon).flatten(1)]
+            case LayerNorm(weight=weight, bias=shift, epsilon=epsilon), [x]:
+                shape = x.shape[1:]
+                return [functional.layer_norm(x, shape, weights[weight], weights[shift], epsilon)]
             case Linear(weight=weight, bias=bias), [x]:
                 product = kernels.matmul(x, weights[weight])
                 return [product + weights[bias] if bias else product]
             case Split(widths=widths), [x]:
                 return [part.contiguous() for part in torch.split(x, list(widths), dim=1)]
-            case Rotary(frequencies=frequencies), [x]:
-                return [_rotate(x, batch.positions, frequencies)]
+            case Concat(), parts:
+                return [torch.cat(parts, dim=1)]
+            case Reorder(columns=columns), [x]:
+                return [x[:, list(columns)].contiguous()]
+            case Rotary() as rotary, [x]:
+                return [_rotate(x, batch.positions, rotary)]
             case CacheWrite(layer=layer), [keys, values]:
                 kernels.cache.write(self._cache, layer, keys, values, batch.slots)
                 return []
             case Attention() as attention, [x]:
                 return [kernels.attention(self._cache, attention, x, batch)]
-            case GatedSilu(), [x]:
+            case Activation(function=function), [x]:
+                return [_FUNCTIONS[function](x)]
+            case Gated(function=function), [x]:
                 gate, up = x.chunk(2, dim=1)
-                return [functional.silu(gate) * up]
+                return [_FUNCTIONS[function](gate) * up]
+            case Scale(factor=factor), [x]:
+                return [x * factor]
+            case SoftCap(limit=limit), [x]:
+                return [limit * torch.tanh(x / limit)]
             case Add(), [a, b]:
                 return [a + b]
             case SelectRows(), [x]:
@@ -74,8 +106,9 @@ class Interpreter:
         raise NotImplementedError(f"no {type(op).__name__} op takes {len(inputs)} inputs")
 
 
-def _rotate(x: Tensor, positions: Tensor, frequencies: tuple[float, ...]) -> Tensor:
-    angles = positions[:, None, None].float() * x.new_tensor(frequencies)
-    cos, sin = angles.cos(), angles.sin()
-    left, right = x.view(len(x), -1, 2, len(frequencies)).unbind(dim=2)
-    return torch.stack([left * cos - right * sin, right * cos + left * sin], dim=2).flatten(1)
+def _rotate(x: Tensor, positions: Tensor, op: Rotary) -> Tensor:
+    angles = positions[:, None, None].float() * x.new_tensor(op.frequencies)
+    cos, sin, half = angles.cos() * op.amplitude, angles.sin() * op.amplitude, len(op.frequencies)
+    heads = x.view(len(x), -1, op.head_size)
+    left, right, rest = heads.tensor_split([half, 2 * half], dim=2)
+    return torch.cat([left * cos - right * sin, right * cos + left * sin, rest], dim=2).flatten(1)

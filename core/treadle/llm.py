@@ -5,17 +5,16 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle.checkpoints.folder import find_model
+from treadle.checkpoints.finding import find_model
 from treadle.completion import Completion, TokenLogprob
 from treadle.config import EngineConfig
 from treadle.engine.engine import Engine
 from treadle.engine.messages import Score
 from treadle.engine.model import load_model
-from treadle.models.support import check_supported
 from treadle.sampling_params import SamplingParams
 from treadle.text.frontend import Frontend
+from treadle.text.loading import open_tokenizer
 from treadle.text.reply import Piece, Reply
-from treadle.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -26,8 +25,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         config = EngineConfig(model=os.fspath(model), **settings)
-        folder = find_model(config.model, check_supported)
-        tokenizer = Tokenizer(folder)
+        folder = find_model(config)
+        tokenizer = open_tokenizer(config, folder)
         self._engine = Engine(load_model(config, folder), config)
         self._frontend = Frontend(folder, tokenizer, self._engine.model.limits)
         self._lock = threading.Lock()

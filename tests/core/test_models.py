@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from tests.support import backends, models
 from treadle import LLM, SamplingParams, TreadleError
-from treadle.checkpoints.folder import find_model
+from treadle.checkpoints.finding import find_model
 from treadle.checkpoints.loading import load_weights
 from treadle.checkpoints.safetensors_files import Checkpoint
 from treadle.config import EngineConfig
@@ -61,7 +61,7 @@ def test_the_real_model_in_float32():
 
 @pytest.mark.parametrize("tier", backends.tiers())
 def test_the_default_format_is_nearly_lossless(tier):
-    folder = find_model(models.SMOL, lambda _: None)
+    folder = find_model(EngineConfig(model=models.SMOL))
     tokens = AutoTokenizer.from_pretrained(folder)(models.PROSE)["input_ids"]
     model = load_model(EngineConfig(model="", cpu_isa=tier), folder)
     got = backends.all_logits(model, tokens).log_softmax(dim=-1)

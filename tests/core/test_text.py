@@ -5,14 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import models
+from treadle.config import EngineConfig
 from treadle.engine.messages import Job, Update
+from treadle.text.loading import open_tokenizer
 from treadle.text.reply import Reply
-from treadle.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")
 def tokenizer(qwen):
-    return Tokenizer(qwen)
+    return open_tokenizer(EngineConfig(model=str(qwen)), qwen)
 
 
 def stream(tokenizer, tokens, stops=(), size=1, starts_text=True, min_tokens=0):
@@ -75,7 +76,7 @@ def test_sentencepiece_spaces_and_bytes(tmp_path):
     backend.enable_truncation(2)
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
     transformers.LlamaConfig().save_pretrained(tmp_path)
-    tokenizer = Tokenizer(tmp_path)
+    tokenizer = open_tokenizer(EngineConfig(model=str(tmp_path)), tmp_path)
     tokens = tokenizer.encode("a b你 a")
     assert stream(tokenizer, tokens)[0] == ["a", " b", "", "", "你", " a"]
     assert "".join(stream(tokenizer, tokens, starts_text=False)[0]) == " a b你 a"

@@ -4,8 +4,8 @@ import secrets
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from treadle_api.http.delivery import json_response
 from treadle_api.http.errors import StatusError, error_reply
-from treadle_api.http.generation import json_response
 
 _OPEN_PATHS = ("/health",)
 _REFUSAL = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."

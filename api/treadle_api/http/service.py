@@ -8,14 +8,19 @@ from treadle.engine.process import EngineProcess
 from treadle.text.frontend import Frontend
 from treadle.text.reply import Piece, Reply
 from treadle_api.http.errors import StatusError
+from treadle_api.settings import ServerSettings
 
 
 @dataclass
 class Service:
-    model_name: str
+    settings: ServerSettings
     engine: EngineProcess
     frontend: Frontend | None = None
     created: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def model_name(self) -> str:
+        return self.settings.served_model_names[0]
 
     def ready_frontend(self) -> Frontend:
         if self.frontend is None:
@@ -25,7 +30,7 @@ class Service:
         return self.frontend
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.model_name:
+        if name and name not in self.settings.served_model_names:
             message = f"The model {name!r} is not served here. Use {self.model_name!r}."
             raise StatusError(404, message, "model_not_found", "model")
 

@@ -12,7 +12,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 
 
-def find_model(model: str, check: Callable[[Path], None]) -> Path:
+def find_folder(model: str, check: Callable[[Path], None]) -> Path:
     """The folder for a path or a hub name. `check` sees it before any weights are fetched."""
     path = Path(model).expanduser()
     if path.is_dir():

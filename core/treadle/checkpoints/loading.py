@@ -8,15 +8,16 @@ from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
 
-from treadle.backend import Weight, WeightLoader
-from treadle.checkpoints.quantize import BYTES_PER_VALUE, quantize
+from treadle.backend import WEIGHT_FORMATS, Weight, WeightLoader
+from treadle.checkpoints.quantize import quantize
 from treadle.checkpoints.safetensors_files import Checkpoint
 from treadle.errors import TreadleError
 from treadle.models.layout import WeightSource
 
 
 def weight_bytes(sources: Mapping[str, WeightSource], format: str) -> int:
-    return int(sum(s.size * BYTES_PER_VALUE[_format_of(s, format)] for s in sources.values()))
+    formats = ((s, WEIGHT_FORMATS[_format_of(s, format)]) for s in sources.values())
+    return int(sum(source.size * traits.bytes_per_value for source, traits in formats))
 
 
 def load_weights(

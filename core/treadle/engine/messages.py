@@ -26,6 +26,8 @@ class Job(Struct, kw_only=True, tag=True):
     logit_bias: dict[int, float] = {}
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    grammar: str | None = None  # in llguidance's form
+    cache_salt: str | None = None  # jobs share cached prefixes only if theirs is the same
 
 
 class Cancel(Struct, tag=True):
@@ -48,6 +50,7 @@ class Update(Struct, array_like=True):
     prompt_scores: list[Score] = []
     finish_reason: FinishReason | None = None
     error: str | None = None
+    cached_tokens: int = 0  # of the prompt; set in the first update
 
 
 class Limits(Struct, tag=True):

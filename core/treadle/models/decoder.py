@@ -7,7 +7,7 @@ from treadle.backend import (
     Attention,
     CacheWrite,
     Embed,
-    GatedSilu,
+    Gated,
     Linear,
     RmsNorm,
     Rotary,
@@ -39,7 +39,7 @@ def lay_out(model: Decoder) -> ModelLayout:
     op = ProgramBuilder()
     hidden, layers = model.hidden_size, len(model.windows)
     query_size, kv_size = model.heads * model.head_size, model.kv_heads * model.head_size
-    rotary = Rotary(frequencies=model.frequencies)
+    rotary = Rotary(frequencies=model.frequencies, head_size=model.head_size)
 
     def norm(name: str) -> RmsNorm:
         return RmsNorm(weight=op.weight({f"{name}.weight": (hidden,)}), epsilon=model.epsilon)
@@ -72,7 +72,7 @@ def lay_out(model: Decoder) -> ModelLayout:
 
         y = op(norm(f"{block}.post_attention_layernorm"), x)
         widths = {"gate_proj": model.mlp_size, "up_proj": model.mlp_size}
-        y = op(GatedSilu(), op(linear(mlp, hidden, model.mlp_bias, **widths), y))
+        y = op(Gated(function="silu"), op(linear(mlp, hidden, model.mlp_bias, **widths), y))
         x = op(Add(), x, op(linear(mlp, model.mlp_size, model.mlp_bias, down_proj=hidden), y))
 
     x = op(norm("model.norm"), x)

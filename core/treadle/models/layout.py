@@ -12,6 +12,8 @@ class WeightSource:
 
     parts: dict[str, tuple[int, ...]]
     is_vocabulary: bool = False  # the embedding and the head suffer most from few bits
+    is_transposed: bool = False  # stored as [columns, rows]; `parts` has the shapes after turning
+    shift: float = 0  # added to each stored value
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -3,34 +3,19 @@
 import json
 import re
 from collections.abc import Container, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from treadle.checkpoints.folder import read_config
-from treadle.errors import InvalidRequestError, TreadleError, describe
+from treadle.errors import InvalidRequestError, describe
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer  # slow to import
-
-        config = read_config(folder)
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=False
-            )
-            self._backend = self._tokenizer.backend_tokenizer
-            # Without its files, transformers quietly makes a tokenizer that knows no words.
-            self._anchor: int = self._backend.encode("a", add_special_tokens=False).ids[0]
-            if "a" not in self._backend.decode([self._anchor]):
-                raise ValueError("it has no vocabulary")
-        except Exception as error:
-            raise TreadleError(
-                f"The tokenizer in {folder} cannot be loaded ({describe(error)}). "
-                "Copy tokenizer.json and tokenizer_config.json from the original model."
-            ) from error
+    def __init__(self, loaded: Any) -> None:
+        """`loaded` is a tokenizer of transformers."""
+        self._tokenizer = loaded
+        self._backend = loaded.backend_tokenizer
+        self._anchor: int = self._backend.encode("a", add_special_tokens=False).ids[0]
         # A saved tokenizer.json may still hold these from training, and would cut prompts short.
         self._backend.no_truncation()
         self._backend.no_padding()

@@ -14,7 +14,7 @@ from treadle.backend import (
     Batch,
     CacheWrite,
     Embed,
-    GatedSilu,
+    Gated,
     Linear,
     Op,
     Program,
@@ -81,7 +81,7 @@ class _Builder:
         fused: Op | None = None
         gated, residual = False, None
         if following and product in following.inputs and self._reads_left[product] == 1:
-            if isinstance(following, GatedSilu) and weight.rows % (2 * _native.PANEL_ROWS) == 0:
+            if isinstance(following, Gated) and weight.rows % (2 * _native.PANEL_ROWS) == 0:
                 fused, gated = following, True
             elif isinstance(following, Add):
                 (other,) = set(following.inputs) - {product}
@@ -111,7 +111,7 @@ class _Builder:
                 self.step.write_cache(self._cache, layer, keys, values)
             case Attention(layer=layer, scale=scale, window=window), [x]:
                 self.step.attention(self._cache, layer, scale, window or 0, x, self._like(op, x))
-            case GatedSilu(), [x]:
+            case Gated(function="silu"), [x]:
                 self.step.gated_silu(x, self._define(op, x.columns // 2, x.selected))
             case Add(), [a, b]:
                 self.step.add(a, b, self._like(op, a))

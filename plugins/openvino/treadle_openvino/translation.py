@@ -8,7 +8,7 @@ from treadle.backend import (
     Attention,
     CacheWrite,
     Embed,
-    GatedSilu,
+    Gated,
     Linear,
     Op,
     Program,
@@ -66,7 +66,7 @@ class _Translator:
                 return []
             case Attention(layer=layer) as attention, [x] if layer in self.pending_writes:
                 return [self.graph.attend(attention, x, *self.pending_writes.pop(layer))]
-            case GatedSilu(), [x]:
+            case Gated(function="silu"), [x]:
                 return [layers.gated_silu(x)]
             case Add(), [a, b]:
                 return [ops.add(a, b).output(0)]
