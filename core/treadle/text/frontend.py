@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from treadle.config import EngineConfig
 from treadle.engine.messages import Job, Limits
 from treadle.errors import InvalidRequestError
 from treadle.sampling_params import SamplingParams
@@ -18,7 +19,9 @@ _Value = TypeVar("_Value")
 
 
 class Frontend:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, limits: Limits) -> None:
+    def __init__(
+        self, folder: Path, tokenizer: Tokenizer, limits: Limits, config: EngineConfig | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.limits = limits
         self._defaults = read_defaults(folder, tokenizer.eos_token_id)
