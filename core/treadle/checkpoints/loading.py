@@ -8,67 +8,76 @@ from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
 
-from treadle.backend import WEIGHT_FORMATS, Weight, WeightLoader
+from treadle.backend import Weight, WeightLoader
+from treadle.checkpoints.checkpoint import Checkpoint, row_runs
+from treadle.checkpoints.planning import checked, format_of
 from treadle.checkpoints.quantize import quantize
-from treadle.checkpoints.safetensors_files import Checkpoint
 from treadle.errors import TreadleError
 from treadle.models.layout import WeightSource
 
 
-def weight_bytes(sources: Mapping[str, WeightSource], format: str) -> int:
-    formats = ((s, WEIGHT_FORMATS[_format_of(s, format)]) for s in sources.values())
-    return int(sum(source.size * traits.bytes_per_value for source, traits in formats))
-
-
 def load_weights(
-    checkpoint: Checkpoint, sources: Mapping[str, WeightSource], format: str, loader: WeightLoader
+    checkpoint: Checkpoint, sources: Mapping[str, WeightSource], asked: str, loader: WeightLoader
 ) -> dict[str, Any]:
+    """`asked` is the value of --load-in-low-bit."""
     for source in sources.values():
-        for name, shape in source.parts.items():
-            checkpoint.check(name, shape)
+        for name in source.parts:
+            checked(checkpoint, source, name)
     # A weight is briefly held twice. The largest go first, while there is most room.
     order = sorted(sources, key=lambda name: not sources[name].is_vocabulary)
     loaded: dict[str, Any] = {}
     with Progress(console=Console(stderr=True), redirect_stdout=False) as progress:
-        bar = progress.add_task(f"Loading as {format}", total=sum(s.size for s in sources.values()))
-
-        def read(source: WeightSource) -> Iterator[Tensor]:
-            for name, shape in source.parts.items():
-                for rows in checkpoint.read(name, shape):
-                    yield rows
-                    progress.advance(bar, rows.numel())
-
+        bar = progress.add_task("Loading weights", total=sum(s.size for s in sources.values()))
         for name in order:
             source = sources[name]
             if len(source.shape) == 1:
-                loaded[name] = torch.cat(list(read(source)))
+                loaded[name] = torch.cat(list(read_values(checkpoint, source)))
             else:
-                loaded[name] = loader.load(_gather(name, source, format, read(source)))
+                loaded[name] = loader.load(read_weight(checkpoint, source, asked))
+            progress.advance(bar, source.size)
     return loaded
 
 
-def _format_of(source: WeightSource, format: str) -> str:
-    if len(source.shape) == 1:
-        return "fp32"
-    return "sym_int8" if source.is_vocabulary and format == "sym_int4" else format
+def read_values(checkpoint: Checkpoint, source: WeightSource) -> Iterator[Tensor]:
+    """Runs of float32 rows as the program uses them: turned, shifted, and in the model's order."""
+    for name in source.parts:
+        order = checkpoint.stored(name).order
+        for run in _runs(checkpoint, source, name):
+            values = run.dequantize() if isinstance(run, Weight) else run
+            yield values if order is None else values[:, torch.tensor(order).argsort()]
 
 
-def _gather(name: str, source: WeightSource, format: str, runs: Iterator[Tensor]) -> Weight:
-    whole, row = None, 0
-    for values in runs:
-        run = quantize(values, _format_of(source, format))
-        whole = whole or _empty_like(run, source.shape[0])
-        whole.codes[row : row + len(values)] = run.codes
-        if whole.scales is not None and run.scales is not None:
-            if not run.scales.isfinite().all():
-                raise TreadleError(f"{name} holds NaN or huge values. Use an undamaged checkpoint.")
-            whole.scales[row : row + len(values)] = run.scales
-        row += len(values)
-    if whole is None:
+def read_weight(checkpoint: Checkpoint, source: WeightSource, asked: str) -> Weight:
+    """A matrix whose parts are alike, as `separate_unlike_parts` leaves them."""
+    format, row = format_of(checkpoint, source, asked), 0
+    whole: dict[str, Tensor] = {}
+    for name in source.parts:
+        for run in _runs(checkpoint, source, name):
+            weight = run if isinstance(run, Weight) else quantize(run, format)
+            for field, tensor in weight.tensors.items():
+                if not _is_finite(tensor):
+                    raise TreadleError(
+                        f"{name} holds NaN, or values too large for {format}. "
+                        "Use an undamaged checkpoint, or --load-in-low-bit bf16."
+                    )
+                if field not in whole:
+                    whole[field] = tensor.new_empty(source.shape[0], tensor.shape[1])
+                whole[field][row : row + len(tensor)] = tensor
+            row += weight.shape[0]
+    return Weight(format=format, **whole)
+
+
+def _runs(checkpoint: Checkpoint, source: WeightSource, name: str) -> Iterator[Tensor | Weight]:
+    stored, runs = checked(checkpoint, source, name), checkpoint.read(name)
+    if 0 in stored.shape:
         raise TreadleError(f"{name} is empty. Correct the sizes in config.json.")
-    return whole
+    if source.is_transposed and not stored.is_prepared:
+        turned = torch.cat([run for run in runs if isinstance(run, Tensor)]).T
+        runs = (turned[rows].contiguous() for rows in row_runs(turned.shape))
+    for run in runs:
+        yield run + source.shift if source.shift and isinstance(run, Tensor) else run
 
 
-def _empty_like(run: Weight, rows: int) -> Weight:
-    scales = None if run.scales is None else run.scales.new_empty(rows, run.scales.shape[1])
-    return Weight(format=run.format, codes=run.codes.new_empty(rows, run.shape[1]), scales=scales)
+def _is_finite(tensor: Tensor) -> bool:
+    # One-byte codes are integers, or floats whose row's scale would show the fault.
+    return tensor.element_size() == 1 or all(end.isfinite() for end in tensor.aminmax())

@@ -1,58 +1,55 @@
 """Reads safetensors checkpoints, sharded or not, a few rows at a time."""
 
-import math
-from collections.abc import Iterator, KeysView
+from collections.abc import Iterable, Iterator, KeysView
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from treadle.checkpoints.checkpoint import Stored, row_runs
 from treadle.checkpoints.folder import read_json
 from treadle.errors import TreadleError, describe
 
-_FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
-_VALUES_PER_READ = 1 << 19
+_FORMATS = {"F16": "fp16", "BF16": "bf16", "F32": "fp32", "F64": "fp32"}
 
 
-class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._files: dict[str, Path] = {}
-        for path in _weight_files(folder):
+class SafetensorsFiles:
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._entries: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+        for path in paths:
             with _open(path) as file:
-                self._files.update(dict.fromkeys(file.keys(), path))
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    part = file.get_slice(name)
+                    self._entries[name] = path, tuple(part.get_shape()), part.get_dtype()
 
     @property
     def names(self) -> KeysView[str]:
-        return self._files.keys()
+        return self._entries.keys()
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        remedy = "Check that config.json and the weights belong together."
-        if name not in self._files:
-            raise TreadleError(f"The weights in {self._folder} lack {name}. {remedy}")
-        with _open(self._files[name]) as file:
-            stored = file.get_slice(name)
-            found, dtype = tuple(stored.get_shape()), stored.get_dtype()
-        if found != shape or dtype not in _FLOAT_TYPES:
+    def stored(self, name: str) -> Stored:
+        path, shape, dtype = self._entries[name]
+        if dtype not in _FORMATS:
             raise TreadleError(
-                f"{name} in {self._files[name]} is {dtype} {list(found)}, and the model needs "
-                f"floats of {list(shape)}. {remedy}"
+                f"{name} in {path} is {dtype}, and the model needs floats. "
+                "Check that config.json and the weights belong together."
             )
+        return Stored(file=path, shape=shape, format=_FORMATS[dtype])
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
-        """The tensor as runs of float32 rows."""
-        step = max(1, _VALUES_PER_READ // math.prod(shape[1:]))
-        for start in range(0, shape[0], step):
-            # Opened anew each time, so that pages already read do not stay mapped.
-            with _open(self._files[name]) as file:
-                rows = file.get_slice(name)[start : min(start + step, shape[0])]
-            yield rows.to(torch.float32, copy=True)
+    def read(self, name: str) -> Iterator[Tensor]:
+        for rows in row_runs(self._entries[name][1]):
+            yield self.raw(name, rows).float()
+
+    def raw(self, name: str, rows: slice = slice(None)) -> Tensor:
+        """These rows in the type that the file has them in."""
+        # Opened anew each time, so that pages already read do not stay mapped.
+        with _open(self._entries[name][0]) as file:
+            part: Tensor = file.get_slice(name)[rows]
+        return part.clone()
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
         return [single]

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from treadle.backend import CacheSpec, Device, Step
-from treadle.checkpoints.loading import load_weights, weight_bytes
-from treadle.checkpoints.safetensors_files import Checkpoint
+from treadle.checkpoints.loading import load_weights
+from treadle.checkpoints.opening import open_checkpoint
+from treadle.checkpoints.planning import bytes_by_format, separate_unlike_parts
 from treadle.config import EngineConfig, format_size
 from treadle.engine.cache_size import plan_cache
 from treadle.engine.messages import Limits
@@ -32,13 +33,15 @@ class Model:
 
 
 def load_model(config: EngineConfig, folder: Path) -> Model:
-    checkpoint = Checkpoint(folder)
+    checkpoint = open_checkpoint(folder)
     layout = read_layout(folder, checkpoint.names)
+    layout = separate_unlike_parts(checkpoint, layout, config.load_in_low_bit)
+    sizes = bytes_by_format(checkpoint, layout.weights, config.load_in_low_bit)
     threads, why_threads = (
         (config.threads, "set by --threads") if config.threads else choose_threads()
     )
     plugins = load_plugins(config.backend, config.backend_options)
-    choice, kernels = start_backend(config, plugins, threads)
+    choice, kernels = start_backend(config, plugins, threads, formats=tuple(sizes))
     device = choice.device
 
     spec = CacheSpec(
@@ -47,7 +50,7 @@ def load_model(config: EngineConfig, folder: Path) -> Model:
         head_size=layout.head_size,
         dtype=choice.cache_dtype,
     )
-    size = weight_bytes(layout.weights, config.load_in_low_bit)
+    size = sum(sizes.values())
     block_size, block_bytes = kernels.cache.block_size, kernels.cache.block_bytes(spec)
     plan = plan_cache(config, layout.context, device.memory, size, block_size, block_bytes)
 
@@ -56,7 +59,7 @@ def load_model(config: EngineConfig, folder: Path) -> Model:
     _log.info("Threads: %d (%s)", threads, why_threads)
     _log.info(
         "Weights: %s, %s of the %s of free memory",
-        *(config.load_in_low_bit, format_size(size), format_size(device.memory)),
+        *(" and ".join(sizes), format_size(size), format_size(device.memory)),
     )
     _log.info(
         "KV cache: %s, %s for %d tokens (%s)",

@@ -30,7 +30,9 @@ def load_plugins(backend: str, options: Mapping[str, str] | None = None) -> list
     return [load_plugin(name, options=options) for name in names if backend in ("auto", name)]
 
 
-def rank_backends(config: EngineConfig, plugins: Sequence[Plugin]) -> list[Choice]:
+def rank_backends(
+    config: EngineConfig, plugins: Sequence[Plugin], formats: Sequence[str] = ()
+) -> list[Choice]:
     """Best first. An explicit setting that cannot be met is an error, never a quiet fallback."""
     offers = [
         (plugin, device)
@@ -43,7 +45,10 @@ def rank_backends(config: EngineConfig, plugins: Sequence[Plugin]) -> list[Choic
     demands: list[tuple[str, tuple[str, ...], Callable[[Device], Iterable[str]]]] = [
         ("--device", (config.device,), device_names),
         ("--cpu-isa", (config.cpu_isa,), lambda device: (device.tier,)),
-        ("--load-in-low-bit", (config.load_in_low_bit,), lambda device: device.formats),
+        *(
+            (_what_asks_for(format, config), (format,), lambda device: device.formats)
+            for format in formats or (config.load_in_low_bit,)
+        ),
         ("--kv-cache-dtype", config.cache_dtypes, lambda device: device.cache_dtypes),
     ]
     for flag, accepted, offered_by in demands:
@@ -96,6 +101,10 @@ def usable_plugins(config: EngineConfig, plugins: Sequence[Plugin]) -> list[Plug
 def device_names(device: Device) -> tuple[str, str]:
     """What `--device` may call it: "xpu:0" or "xpu"."""
     return device.name, device.name.partition(":")[0]
+
+
+def _what_asks_for(format: str, config: EngineConfig) -> str:
+    return "--load-in-low-bit" if format == config.load_in_low_bit else "The model's weight format"
 
 
 def _reason(config: EngineConfig, offers: list[tuple[Plugin, Device]]) -> str:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from treadle.backend import Setup
+from treadle.checkpoints.planning import default_format
 from treadle.config import EngineConfig
 from treadle.contract.self_test import self_test
 from treadle.errors import TreadleError
@@ -19,10 +20,15 @@ def start_backend(
     plugins: Sequence[Plugin],
     threads: int,
     warn: Callable[[str], None] = _log.warning,
+    formats: Sequence[str] = (),
 ) -> tuple[Choice, Kernels]:
-    """Only what the settings leave to `auto` is ever given up for the next best."""
+    """Only what the settings leave to `auto` is ever given up for the next best.
+
+    `formats` are those of the model's weights, where there is a model.
+    """
+    formats = formats or (default_format(config.load_in_low_bit),)
     failure = ""
-    for choice in rank_backends(config, plugins):
+    for choice in rank_backends(config, plugins, formats):
         if failure:
             warn(failure)
         setup = Setup(
@@ -33,7 +39,8 @@ def start_backend(
         )
         try:
             kernels = open_kernels(choice.plugin.hooks, setup)
-            self_test(kernels, config.dtype, config.load_in_low_bit, choice.cache_dtype)
+            for format in formats:
+                self_test(kernels, config.dtype, format, choice.cache_dtype)
         except Exception as error:
             failure = choice.plugin.explain(as_unavailable(error, choice.device.tier))
         else:

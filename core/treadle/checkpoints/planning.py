@@ -1,0 +1,93 @@
+"""Which format each weight is loaded in, and what follows for its size and for the program."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import groupby
+
+from treadle.backend import WEIGHT_FORMATS, Concat, Linear, Op, Program, Reorder
+from treadle.checkpoints.checkpoint import Checkpoint, Stored
+from treadle.errors import TreadleError
+from treadle.models.layout import ModelLayout, WeightSource
+
+
+def default_format(asked: str) -> str:
+    return "sym_int8" if asked == "auto" else asked
+
+
+def format_of(checkpoint: Checkpoint, source: WeightSource, asked: str) -> str:
+    """`asked` is the value of --load-in-low-bit. Nothing is ever quantized twice."""
+    if len(source.shape) == 1:
+        return "fp32"
+    stored = checked(checkpoint, source, next(iter(source.parts)))
+    if stored.is_quantized or (stored.is_prepared and asked == "auto"):
+        return stored.format
+    format = default_format(asked)
+    return "sym_int8" if source.is_vocabulary and WEIGHT_FORMATS[format].bits < 8 else format
+
+
+def bytes_by_format(
+    checkpoint: Checkpoint, sources: Mapping[str, WeightSource], asked: str
+) -> dict[str, int]:
+    """The size of the matrices, with the largest share first."""
+    sizes: Counter[str] = Counter()
+    for source in sources.values():
+        if len(source.shape) == 2:
+            format = format_of(checkpoint, source, asked)
+            sizes[format] += int(source.size * WEIGHT_FORMATS[format].bytes_per_value)
+    return dict(sizes.most_common())
+
+
+def checked(checkpoint: Checkpoint, source: WeightSource, name: str) -> Stored:
+    """One part of the source, if the checkpoint has it in the right shape."""
+    remedy = "Check that config.json and the weights belong together."
+    if name not in checkpoint.names:
+        raise TreadleError(f"The model's weights lack {name}. {remedy}")
+    stored, shape = checkpoint.stored(name), source.parts[name]
+    if source.is_transposed and not stored.is_prepared:
+        shape = shape[::-1]
+    if stored.shape != shape:
+        raise TreadleError(
+            f"{name} in {stored.file} is {list(stored.shape)}, and the model needs "
+            f"{list(shape)}. {remedy}"
+        )
+    return stored
+
+
+def separate_unlike_parts(checkpoint: Checkpoint, layout: ModelLayout, asked: str) -> ModelLayout:
+    """A Linear has one format and one order of columns, so one whose parts differ is split."""
+    weights = dict(layout.weights)
+
+    def kind(source: WeightSource, name: str) -> tuple[str, tuple[int, ...] | None]:
+        format = format_of(checkpoint, replace(source, parts={name: source.parts[name]}), asked)
+        return format, checkpoint.stored(name).order
+
+    def some_parts(whole: str, indexes: list[int]) -> str:
+        source = layout.weights[whole]
+        parts = dict(part for i, part in enumerate(source.parts.items()) if i in indexes)
+        weights.pop(whole, None)
+        weights[name := "+".join(parts)] = replace(source, parts=parts)
+        return name
+
+    def rewritten(op: Linear) -> Iterator[Op]:
+        source = layout.weights[op.weight]
+        kinds = [kind(source, name) for name in source.parts]
+        if set(kinds) == {(kinds[0][0], None)}:
+            yield op
+            return
+        runs = [(k, list(run)) for k, run in groupby(range(len(kinds)), kinds.__getitem__)]
+        pieces = op.outputs if len(runs) == 1 else [f"{op.outputs[0]}.{r[0]}" for _, r in runs]
+        for piece, ((_, order), indexes) in zip(pieces, runs, strict=True):
+            inputs = op.inputs
+            if order is not None:
+                inputs = (f"{piece}.reordered",)
+                yield Reorder(inputs=op.inputs, outputs=inputs, columns=order)
+            weight, bias = some_parts(op.weight, indexes), op.bias and some_parts(op.bias, indexes)
+            yield Linear(inputs=inputs, outputs=(piece,), weight=weight, bias=bias)
+        if len(runs) > 1:
+            yield Concat(inputs=tuple(pieces), outputs=op.outputs)
+
+    ops: list[Op] = []
+    for op in layout.program.ops:
+        ops.extend(rewritten(op) if isinstance(op, Linear) else [op])
+    return replace(layout, program=Program(ops=tuple(ops)), weights=weights)
