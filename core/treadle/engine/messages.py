@@ -28,6 +28,8 @@ class Job(Struct, kw_only=True, tag=True):
     prompt_logprobs: int | None = None
     grammar: str | None = None  # in llguidance's form
     cache_salt: str | None = None  # jobs share cached prefixes only if theirs is the same
+    generated: list[int] = []  # what an earlier run gave; the job goes on from there
+    alone_until: int = 0  # it shares no batch until it has generated this many tokens
 
 
 class Cancel(Struct, tag=True):
@@ -51,6 +53,7 @@ class Update(Struct, array_like=True):
     finish_reason: FinishReason | None = None
     error: str | None = None
     cached_tokens: int = 0  # of the prompt; set in the first update
+    scheduled_at: float = 0  # time.monotonic() when it left the queue; set in the first update
 
 
 class Limits(Struct, tag=True):
@@ -58,3 +61,34 @@ class Limits(Struct, tag=True):
 
     max_model_len: int
     vocab_size: int
+
+
+class Description(Struct, kw_only=True):
+    """What a loaded engine runs on."""
+
+    backend: str
+    device: str
+    tier: str
+    weight_format: str
+    cache_dtype: str
+    blocks: int
+    block_size: int
+    prefix_caching: bool
+
+
+class Stats(Struct, array_like=True):
+    """The first three are the present state, and the rest only ever grow."""
+
+    running: int = 0
+    waiting: int = 0
+    blocks_used: int = 0
+    prefix_queries: int = 0  # in tokens
+    prefix_hits: int = 0
+    preemptions: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    steps: int = 0
+    restarts: int = 0

@@ -4,18 +4,29 @@ import asyncio
 import os
 import socket
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from treadle.config import EngineConfig
 from treadle.engine import wire
-from treadle.engine.messages import Cancel, Job, Limits, Update
+from treadle.engine.messages import Cancel, Description, Job, Limits, Stats, Update
 from treadle.errors import TreadleError
 
 
+@dataclass(frozen=True)
+class Outage:
+    state: Literal["loading", "restarting", "stopped"]
+    message: str
+
+
 class EngineProcess:
-    def __init__(self) -> None:
+    def __init__(self, stall_timeout: float = 120) -> None:
+        self.description: Description | None = None
+        self.stats = Stats()
+        self._stall_timeout = stall_timeout
         self.ready: asyncio.Future[Limits] = asyncio.get_running_loop().create_future()
         self._writer: asyncio.StreamWriter | None = None
         self._listeners: dict[int, asyncio.Queue[Update]] = {}
@@ -23,6 +34,19 @@ class EngineProcess:
     @property
     def is_running(self) -> bool:
         return self.ready.done() and self._writer is not None
+
+    @property
+    def outage(self) -> Outage | None:
+        if not self.ready.done():
+            return Outage("loading", "The model is loading.")
+        return None if self.is_running else Outage("stopped", "The engine has stopped.")
+
+    @property
+    def open_jobs(self) -> int:
+        return len(self._listeners)
+
+    def use_tokenizer(self, to_json: Callable[[], str]) -> None:
+        self._tokenizer_json = to_json
 
     async def run(self, config: EngineConfig, folder: Path) -> None:
         """Runs the engine until cancelled. Raises TreadleError if it ends by itself."""
