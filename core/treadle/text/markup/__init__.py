@@ -1,0 +1,1 @@
+"""How models mark their thinking and their tool calls, and the parser that takes them apart."""

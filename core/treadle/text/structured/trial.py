@@ -1,0 +1,39 @@
+"""A program that compiles the grammars on its input, and prints the first failure.
+
+llguidance overflows its stack on a long chain of references, and takes minutes over some regexes.
+So a new grammar is tried here, where neither can hurt the server. It imports nothing of Treadle's,
+in order to start quickly.
+"""
+
+import json
+import resource
+import sys
+import threading
+from contextlib import suppress
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+_LIMITS = {resource.RLIMIT_CPU: 5, resource.RLIMIT_AS: 4 << 30, resource.RLIMIT_CORE: 0}
+_STACK_BYTES = 4 << 20  # half of the engine's
+
+
+def _first_failure(grammars: list[str]) -> tuple[int, str] | None:
+    tokenizer, limits = LLTokenizer("byte"), LLParserLimits(verbose_errors=False)
+    for index, grammar in enumerate(grammars):
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+        # A warning means that some of the grammar would be ignored.
+        problems = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
+        if problems:
+            return index, problems[0]
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            return index, f"no text can match it: {matcher.get_error()}"
+    return None
+
+
+if __name__ == "__main__":
+    for kind, most in _LIMITS.items():
+        with suppress(ValueError):  # it is lower already
+            resource.setrlimit(kind, (most, most))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=lambda: print(json.dumps(_first_failure(json.load(sys.stdin))))).start()
