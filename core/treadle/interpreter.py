@@ -53,14 +53,14 @@ class Interpreter:
     def __call__(self, batch: Batch) -> Tensor:
         values: dict[str, Tensor] = {}
         for op in self._ops:
-            results = self._run(op, [values[name] for name in op.inputs], batch)
+            results = self.run_op(op, [values[name] for name in op.inputs], batch)
             values.update(zip(op.outputs, results, strict=True))
             for name in set(op.inputs):
                 if self._last_reader[name] is op:
                     del values[name]
         return values[self._ops[-1].outputs[0]]
 
-    def _run(self, op: Op, inputs: list[Tensor], batch: Batch) -> Sequence[Tensor]:
+    def run_op(self, op: Op, inputs: list[Tensor], batch: Batch) -> Sequence[Tensor]:
         kernels, weights = self._kernels, self._weights
         match op, inputs:
             case Embed(weight=weight), []:

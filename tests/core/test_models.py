@@ -79,7 +79,6 @@ def copy(qwen, tmp_path):
     [
         ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel is not supported"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "is not supported"),
-        ({"quantization_config": {"bits": 4}}, "already quantized"),
         ({"hidden_act": "gelu"}, "hidden_act, 'gelu'"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "rotary scaling, 'yarn'"),
         ({"hidden_size": "wide"}, r"config\.json is not valid"),

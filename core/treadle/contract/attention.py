@@ -62,6 +62,16 @@ def extreme_scores(kernels: Kernels, cache_dtype: str) -> None:
         filled.verify([span], tolerance=1e-3)
 
 
+def soft_cap(kernels: Kernels, cache_dtype: str, dtype: str) -> None:
+    """The cap comes before the mask, and holds for scores far beyond it."""
+    filled = FilledCache(kernels, cache_dtype, _USUAL, [150, 40])
+    filled.soft_cap = 2.5
+    filled.queries[0][140:145] *= 100
+    filled.verify([Span(0, 149, 150)], dtype=dtype)
+    for window in (None, 20):
+        filled.verify([Span(1, 0, 40), Span(0, 130, 150)], window, dtype=dtype, tolerance=1e-4)
+
+
 def written_slots(kernels: Kernels, cache_dtype: str, dtype: str) -> None:
     """Through a window of one, a token reads back just the value in its own slot."""
     spans = [Span(0, 0, kernels.cache.block_size + 3), Span(1, 0, 5)]
@@ -108,7 +118,8 @@ def block_bytes(kernels: Kernels, cache_dtype: str) -> None:
 def invariance(alone: Kernels, crowd: Kernels, cache_dtype: str) -> None:
     length = 290
     first, second = (FilledCache(k, cache_dtype, Heads(3, 1, 32), [length]) for k in (alone, crowd))
-    for window in (None, 140):
+    for window, cap in ((None, None), (140, 2.5)):
+        first.soft_cap = second.soft_cap = cap
         wanted = first.attend([Span(0, 0, length)], window)
         for size in (1, 3, 17, 100):
             spans = [Span(0, start, min(length, start + size)) for start in range(0, length, size)]

@@ -34,6 +34,7 @@ class FilledCache:
         self.pages = Pages(kernels.cache.block_size, lengths)
         self.cache = kernels.cache.allocate(self.spec, self.pages.blocks)
         self.scale = 2 * heads.size**-0.5
+        self.soft_cap: float | None = None
 
         random, width = Random(), heads.keys * heads.size
         self.queries = [random.normal(n, heads.queries * heads.size) for n in lengths]
@@ -53,7 +54,7 @@ class FilledCache:
                 self._kernels.cache.write(self.cache, layer, keys, values, slots)
 
     def attend(self, spans: Sequence[Span], window: int | None = None, layer: int = 1) -> Tensor:
-        op = Attention(layer=layer, scale=self.scale, window=window)
+        op = Attention(layer=layer, scale=self.scale, window=window, soft_cap=self.soft_cap)
         queries, batch = gather(self.queries, spans), self.pages.batch(spans)
         with unchanged(queries, batch):
             return self._kernels.attention(self.cache, op, queries, batch)
@@ -93,6 +94,8 @@ class FilledCache:
         queries = gather(self.queries, [span]).double().view(-1, heads.queries, heads.size)
         age = torch.arange(span.first, span.end)[:, None] - torch.arange(span.end)
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * self.scale
+        if self.soft_cap:
+            scores = self.soft_cap * (scores / self.soft_cap).tanh()
         scores = scores.masked_fill((age < 0) | (age >= (window or span.end)), -torch.inf)
         return torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1), values).flatten(1)
 

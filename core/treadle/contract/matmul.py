@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from treadle.backend import Weight
-from treadle.checkpoints.quantize import quantize
 from treadle.contract.inputs import Random, indexes
 from treadle.contract.judging import ROUNDING, require, require_close, require_form, unchanged
+from treadle.contract.weights import encode, extreme_weight, fitting_columns, magnitudes
 from treadle.host.kernels import Kernels
 
 # Both sides of the usual tile sizes, of a switch to unpacking, and of a split into slices.
@@ -18,64 +18,70 @@ BATCHES += (191, 192, 193, 200)
 _LARGE_BATCHES = (255, 256, 257, 511, 512, 513, 1025)
 _SHAPES = ((1, 1), (31, 33), (64, 64), (70, 545), (33, 2100))
 
-CODE_RANGES = {"sym_int4": (-8, 7), "sym_int8": (-127, 127)}
-# Integer weights may meet activations in int8, and bf16 weights in bfloat16, whatever the dtype.
-_ACTIVATION_ERROR = {"sym_int4": 0.006, "sym_int8": 0.008, "bf16": 0.002, "fp32": 1e-6}
-_FLOAT32_ERROR = 1e-6
+# Integer weights may meet activations in int8, and narrow floats in bfloat16, whatever the dtype.
+_INT8_ERROR, _BFLOAT16_ERROR, _FLOAT32_ERROR = 0.008, 0.002, 1e-6
+_ACTIVATION_ERROR = {"sym_int4": 0.006, "fp32": _FLOAT32_ERROR}
 
 
 def batch_sizes(
     kernels: Kernels, format: str, dtype: str, sizes: Sequence[int] = BATCHES + _LARGE_BATCHES
 ) -> None:
     random = Random()
-    weight = quantize(random.normal(32, 64), format)
-    loaded = kernels.weights.load(weight)
-    inputs = [random.exact_activations(tokens, 64) for tokens in sizes]
+    weight = _random_weight(random, 32, 64, format)
+    loaded, x = kernels.weights.load(weight), random.exact_activations(max(sizes), weight.shape[1])
+    wanted, terms = _product(x, weight)
+    bound = (_FLOAT32_ERROR + ROUNDING[dtype]) * terms
     # All are multiplied before any is judged: a result belongs to the caller, and must last.
-    for x, got in [(x, _multiply(kernels, x, loaded)) for x in inputs]:
-        _require_product(got, x, weight, _FLOAT32_ERROR + ROUNDING[dtype])
+    for n, got in [(n, _multiply(kernels, x[-n:].clone(), loaded)) for n in sizes]:
+        require_close(got, wanted[-n:], bound[-n:], _case(n, weight))
 
 
 def odd_shapes(kernels: Kernels, format: str) -> None:
     random = Random()
     for rows, columns in _SHAPES:
-        weight = quantize(random.normal(rows, columns), format)
+        weight = _random_weight(random, rows, columns, format)
         loaded = kernels.weights.load(weight)
         for tokens in (1, 21):
-            x = random.exact_activations(tokens, columns)
+            x = random.exact_activations(tokens, weight.shape[1])
             _require_product(_multiply(kernels, x, loaded), x, weight, _FLOAT32_ERROR)
 
 
 def ordinary_activations(kernels: Kernels, format: str, dtype: str) -> None:
+    """And the same ones far beyond float16's range, which no dtype may overflow on."""
     random = Random()
-    weight = quantize(random.normal(64, 256), format)
-    loaded, allowed = kernels.weights.load(weight), _ACTIVATION_ERROR[format] + ROUNDING[dtype]
-    for tokens in (20, 130):
-        x = random.normal(tokens, 256)
-        got, wanted = _multiply(kernels, x, loaded), x @ weight.dequantize().T
+    weight = _random_weight(random, 64, 256, format)
+    loaded, values = kernels.weights.load(weight), weight.dequantize()
+    usual = _BFLOAT16_ERROR if weight.codes.is_floating_point() else _INT8_ERROR
+    allowed = _ACTIVATION_ERROR.get(format, usual) + ROUNDING[dtype]
+    terms = float(magnitudes(weight).norm() / values.norm())
+    for tokens, size in ((20, 1), (130, 1), (3, 1e7), (130, 1e7)):
+        x = random.normal(tokens, 256) * size
+        got, wanted = _multiply(kernels, x, loaded), x @ values.T
         require_form(got, wanted.shape)
-        error = float((got - wanted).norm() / wanted.norm())
-        require(error < allowed, f"on {tokens} tokens its error is {error:.2g}, over {allowed:.2g}")
+        error = float((got - wanted).norm() / wanted.norm()) / terms
+        require(
+            error < allowed,
+            f"on {tokens} tokens of size {size:g} its error is {error:.2g}, over {allowed:.2g}",
+        )
 
 
 def extreme_codes(kernels: Kernels, format: str) -> None:
-    low, high = CODE_RANGES[format]
     signs = torch.tensor([[1, 1, 1, 1], [-1, -1, -1, -1], [1, 1, -1, -1], [1, -1, 1, -1]])
-    signs = signs.repeat(1, 16)
-    codes = torch.where(signs > 0, high, low).to(torch.int8)
-    weight = Weight(format=format, codes=codes, scales=torch.ones(4, 2).half())
+    signs = signs.repeat(1, fitting_columns(64, format) // 4)
+    weight = extreme_weight(signs, format)
     loaded = kernels.weights.load(weight)
     for tokens in (1, 4, 20):
         for pattern in signs:
             x = (pattern.float() * 3e4).repeat(tokens, 1)
-            _require_product(_multiply(kernels, x, loaded), x, weight, 0.008)
+            _require_product(_multiply(kernels, x, loaded), x, weight, _INT8_ERROR)
 
 
 def non_finite_rows(kernels: Kernels, format: str) -> None:
     random = Random()
-    loaded = kernels.weights.load(quantize(random.normal(8, 64), format))
+    weight = _random_weight(random, 8, 64, format)
+    loaded = kernels.weights.load(weight)
     for poison in (torch.nan, torch.inf):
-        x = random.normal(3, 64)
+        x = random.normal(3, weight.shape[1])
         x[1, 37], x[2] = poison, 0
         got = _multiply(kernels, x, loaded)
         require(got[0].isfinite().all(), f"{poison} in one row spoiled another")
@@ -84,7 +90,8 @@ def non_finite_rows(kernels: Kernels, format: str) -> None:
 
 
 def tiny_scales(kernels: Kernels, format: str) -> None:
-    weight, x = _weight_of_all_sizes(format), Random().exact_activations(2, 45)
+    weight = _weight_of_all_sizes(format)
+    x = Random().exact_activations(2, weight.shape[1])
     _require_product(_multiply(kernels, x, kernels.weights.load(weight)), x, weight, _FLOAT32_ERROR)
 
 
@@ -98,17 +105,21 @@ def embedding_rows(kernels: Kernels, format: str) -> None:
 
 def invariance(alone: Kernels, crowd: Kernels, format: str) -> None:
     random = Random()
-    weight, x = quantize(random.normal(40, 545), format), random.normal(max(BATCHES), 545)
-    loaded = alone.weights.load(weight)
+    weight = _random_weight(random, 40, 545, format)
+    loaded, x = alone.weights.load(weight), random.normal(max(BATCHES), weight.shape[1])
     wanted = torch.cat([alone.matmul(row[None], loaded) for row in x])
     loaded = crowd.weights.load(weight)
     for tokens in BATCHES:
         require_close(crowd.matmul(x[:tokens], loaded), wanted[:tokens], 0, "against rows alone")
 
 
+def _random_weight(random: Random, rows: int, columns: int, format: str) -> Weight:
+    return encode(random.normal(rows, fitting_columns(columns, format)), format)
+
+
 def _weight_of_all_sizes(format: str) -> Weight:
     sizes = torch.logspace(-6, 2, 70)[:, None]  # down to scales that are subnormal in float16
-    return quantize(Random().normal(70, 45) * sizes, format)
+    return encode(Random().normal(70, fitting_columns(45, format)) * sizes, format)
 
 
 def _multiply(kernels: Kernels, x: Tensor, loaded: Any) -> Tensor:
@@ -116,9 +127,15 @@ def _multiply(kernels: Kernels, x: Tensor, loaded: Any) -> Tensor:
         return kernels.matmul(x, loaded)
 
 
+def _product(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
+    """With the size of its terms, which errors are judged against: no cancellation shrinks it."""
+    return x.double() @ weight.dequantize().double().T, x.double().abs() @ magnitudes(weight).T
+
+
 def _require_product(got: Tensor, x: Tensor, weight: Weight, tolerance: float) -> None:
-    """The error is judged against the size of the terms, which no cancellation shrinks."""
-    values = weight.dequantize().double()
-    bound = tolerance * (x.double().abs() @ values.abs().T)
-    case = f"on {len(x)} tokens and a weight of {list(weight.shape)}"
-    require_close(got, x.double() @ values.T, bound, case)
+    wanted, terms = _product(x, weight)
+    require_close(got, wanted, tolerance * terms, _case(len(x), weight))
+
+
+def _case(tokens: int, weight: Weight) -> str:
+    return f"on {tokens} tokens and a weight of {list(weight.shape)}"

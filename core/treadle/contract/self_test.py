@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from treadle.contract import attention, matmul, sampler, step
 from treadle.contract.judging import explain
-from treadle.contract.small_model import EVEN
+from treadle.contract.small_model import usual_model
 from treadle.contract.threads import one_torch_thread
 from treadle.host.kernels import Kernels
 from treadle.host.signatures import SkewError
@@ -16,7 +16,9 @@ def self_test(kernels: Kernels, dtype: str, format: str, cache_dtype: str) -> No
         "cache.write and attention": lambda: attention.written_slots(kernels, cache_dtype, dtype),
         "attention": lambda: attention.decode_and_prefill(kernels, cache_dtype, dtype),
         "sampler": lambda: sampler.every_setting(kernels, vocabulary=101, repeats=1),
-        "step": lambda: step.against_the_reference(kernels, EVEN, format, cache_dtype, dtype),
+        "step": lambda: step.against_the_reference(
+            kernels, usual_model(format), format, cache_dtype, dtype
+        ),
     }
     for op, test in tests.items():
         try:

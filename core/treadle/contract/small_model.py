@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from treadle.backend import CacheSpec, Step
-from treadle.checkpoints.quantize import quantize
+from treadle.backend import UNIT_SIZE, WEIGHT_FORMATS, CacheSpec, Step
 from treadle.contract.inputs import Pages, Random, Span, gather, indexes
 from treadle.contract.judging import require_form, unchanged
+from treadle.contract.weights import encode
 from treadle.host.kernels import Kernels
 from treadle.interpreter import Interpreter
 from treadle.models.decoder import Decoder, lay_out
@@ -46,7 +46,21 @@ UNEVEN = replace(
     output_bias=True,
     mlp_bias=True,
 )
+# For the formats with units.
+WIDE = replace(
+    EVEN,
+    hidden_size=UNIT_SIZE,
+    mlp_size=UNIT_SIZE,
+    heads=UNIT_SIZE // 32,
+    head_size=32,
+    frequencies=_frequencies(32),
+    windows=(None,),
+)
 LENGTHS = (150, 40, 3)
+
+
+def usual_model(format: str) -> Decoder:
+    return WIDE if WEIGHT_FORMATS[format].has_units else EVEN
 
 
 class SmallModel:
@@ -58,13 +72,13 @@ class SmallModel:
         layout, random, weights = lay_out(decoder), Random(), {}
         for name, source in layout.weights.items():
             # Large enough that a wrong rotation, mask or bias changes the result.
-            values = random.normal(*source.shape) * 0.15
+            values = random.normal(*source.shape) * min(0.15, 1.5 * decoder.hidden_size**-0.5)
             if values.dim() == 1:
                 weights[name] = values + ("norm" in name)
             else:
                 # As the checkpoint loader does, this keeps eight bits for the vocabulary.
                 own = "sym_int8" if source.is_vocabulary and format == "sym_int4" else format
-                weights[name] = kernels.weights.load(quantize(values, own))
+                weights[name] = kernels.weights.load(encode(values, own))
         self._vocabulary = decoder.vocab_size
         self._tokens = [random.integers(0, decoder.vocab_size - 1, n) for n in LENGTHS]
         self._pages = Pages(kernels.cache.block_size, LENGTHS)

@@ -8,7 +8,7 @@ from torch import Tensor
 from treadle.backend import CacheSpec, Op, Program, Setup
 from treadle.contract.inputs import Span
 from treadle.contract.judging import require, require_close
-from treadle.contract.small_model import EVEN, LENGTHS, SmallModel
+from treadle.contract.small_model import LENGTHS, SmallModel, usual_model
 from treadle.host.kernels import Kernels, open_kernels
 from treadle.host.plugin import load_plugin
 from treadle.models.decoder import Decoder
@@ -46,7 +46,9 @@ def unknown_op(kernels: Kernels, cache_dtype: str) -> None:
 
 
 def invariance(alone: Kernels, crowd: Kernels, format: str, cache_dtype: str) -> None:
-    whole, chunked = (SmallModel(k, EVEN, format, cache_dtype, True) for k in (alone, crowd))
+    whole, chunked = (
+        SmallModel(k, usual_model(format), format, cache_dtype, True) for k in (alone, crowd)
+    )
     wanted = whole.run([Span(0, 0, 150)])
     for first, end in pairwise([0, 1, 2, 5, 11, 31, 32, 70, 127, 128, 129, 150]):
         got = chunked.run([Span(2, 0, 3), Span(0, first, end)])[3:]

@@ -1,14 +1,14 @@
 """Lists the checks for everything that a backend declares."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
 from treadle.backend import Device, Setup
 from treadle.config import EngineConfig
-from treadle.contract import attention, matmul, sampler, step
+from treadle.contract import attention, matmul, ops, sampler, step
 from treadle.contract.judging import ROUNDING, ContractError, explain
-from treadle.contract.small_model import EVEN, UNEVEN
+from treadle.contract.small_model import EVEN, UNEVEN, WIDE, usual_model
 from treadle.contract.threads import one_torch_thread
 from treadle.errors import TreadleError
 from treadle.host.kernels import Kernels, open_kernels
@@ -18,7 +18,7 @@ from treadle.host.selection import device_names, load_plugins, usable_plugins
 # More threads than the work divides among, and than most test machines have cores.
 _CROWD = 9
 _THREADS = 3
-_MODELS = {"even": EVEN, "uneven": UNEVEN}
+_MODELS = {"even": EVEN, "uneven": UNEVEN, "wide": WIDE}
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ def checks(
 class _Target:
     def __init__(self, plugin: Plugin, device: Device, options: Mapping[str, str]) -> None:
         self._plugin, self._device = plugin, device
+        self._compiles = "treadle_compile" in plugin.supplied
         self._name = f"{plugin.name}/{device.name}/{device.tier}"
 
         @cache  # opened by the first check that runs, so that listing them costs nothing
@@ -75,6 +76,7 @@ class _Target:
         for cache_dtype in self._device.cache_dtypes:
             yield from self._attention_checks(cache_dtype)
         yield from self._sampler_checks()
+        yield from self._op_checks()
         yield from self._step_checks()
 
     def _matmul_checks(self, format: str) -> Iterator[Check]:
@@ -82,8 +84,7 @@ class _Target:
         yield exact("weights.rows", matmul.embedding_rows)
         for body in (matmul.odd_shapes, matmul.tiny_scales, matmul.non_finite_rows):
             yield exact("matmul", body)
-        if format in matmul.CODE_RANGES:
-            yield exact("matmul", matmul.extreme_codes)
+        yield exact("matmul", matmul.extreme_codes)
         yield from self._in_each_dtype("matmul", matmul.batch_sizes, format=format)
         yield from self._in_each_dtype("matmul", matmul.ordinary_activations, format=format)
         yield from self._invariant("matmul", matmul.invariance, format=format)
@@ -96,6 +97,7 @@ class _Target:
         yield exact("cache.write", attention.reused_blocks)
         yield exact("cache.copy_block", attention.copied_block)
         yield from in_each_dtype("attention", attention.decode_and_prefill)
+        yield from in_each_dtype("attention", attention.soft_cap)
         for heads, window in attention.HEADS_AND_WINDOWS:
             yield exact("attention", attention.mixed_batch, heads=heads, window=window)
         for body in (attention.block_boundaries, attention.shared_blocks, attention.extreme_scores):
@@ -109,29 +111,40 @@ class _Target:
         yield self._exact("sampler", sampler.ends_of_the_range)
         yield self._exact("sampler", sampler.unusable_logits)
 
+    def _op_checks(self) -> Iterator[Check]:
+        format = _finest(self._device.formats, "fp32")
+        cache_dtype = _finest(self._device.cache_dtypes, "float32")
+
+        def run(name: str) -> None:
+            ops.against_the_formula(self._opened("float32", _THREADS), format, cache_dtype, [name])
+
+        for name in ops.CASES:
+            yield Check(self._name, f"step: op {name}", partial(run, name))
+        if self._compiles:
+            yield self._exact("step", step.unknown_op, cache_dtype=cache_dtype)
+
     def _step_checks(self) -> Iterator[Check]:
         formats, cache_dtypes = self._device.formats, self._device.cache_dtypes
-        finest = "float32" if "float32" in cache_dtypes else cache_dtypes[0]
-        compiles = "treadle_compile" in self._plugin.supplied
+        finest = _finest(cache_dtypes, "float32")
         whole = partial(self._check, "step", step.against_the_reference)
         for format in formats:
-            for decoder in _MODELS.values():
+            # Every format runs in a model, but only two in every model: that would take long.
+            thorough = format in (formats[0], "fp32")
+            usual = usual_model(format)
+            for decoder in (usual,) if usual is WIDE else (EVEN, UNEVEN) if thorough else (UNEVEN,):
                 case = {"decoder": decoder, "format": format, "cache_dtype": finest}
                 yield whole("float32", **case, dtype="float32")
-                if compiles:
+                if self._compiles and thorough:
                     yield self._exact("step", step.against_the_interpreter, **case)
-            usual = {"format": format, "cache_dtype": cache_dtypes[0]}
-            yield whole("auto", decoder=EVEN, **usual, dtype="auto")
-            yield from self._invariant("step", step.invariance, **usual)
+            case = {"format": format, "cache_dtype": cache_dtypes[0]}
+            yield whole("auto", decoder=usual, **case, dtype="auto")
+            yield from self._invariant("step", step.invariance, **case)
         for cache_dtype in cache_dtypes[1:]:
             # As on the command line, where --dtype sets the cache's too.
             dtype = cache_dtype if cache_dtype in ROUNDING else "auto"
             if dtype != "float32":
-                yield whole(
-                    dtype, decoder=EVEN, format=formats[0], cache_dtype=cache_dtype, dtype=dtype
-                )
-        if compiles:
-            yield self._exact("step", step.unknown_op, cache_dtype=finest)
+                case = {"decoder": usual_model(formats[0]), "format": formats[0]}
+                yield whole(dtype, **case, cache_dtype=cache_dtype, dtype=dtype)
 
     def _exact(self, op: str, body: Callable[..., None], **case: object) -> Check:
         return self._check(op, body, "float32", **case)
@@ -151,6 +164,10 @@ class _Target:
             body(self._opened(dtype, _THREADS), **case)
 
         return Check(self._name, _name(op, body, case), run)
+
+
+def _finest(declared: Sequence[str], best: str) -> str:
+    return best if best in declared else declared[0]
 
 
 def _name(op: str, body: Callable[..., None], case: Mapping[str, object]) -> str:

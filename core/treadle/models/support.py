@@ -16,8 +16,3 @@ def check_supported(folder: Path) -> None:
             f"The architecture {', '.join(map(str, classes)) or family} is not supported. "
             f"Use a causal language model whose model_type is one of: {', '.join(_MODEL_TYPES)}."
         )
-    if config.get("quantization_config"):
-        raise TreadleError(
-            "This checkpoint is already quantized (it has a quantization_config), which is not "
-            "supported. Use the unquantized model with --load-in-low-bit."
-        )

@@ -60,6 +60,8 @@ def attention(cache: Cache, op: Attention, queries: Tensor, batch: Batch) -> Ten
         hidden = (seen > positions) | (seen <= positions - (op.window or len(seen)))
         grouped = torch.unflatten(queries[start:end], 1, (kv_heads, -1, head_size))
         scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * op.scale
+        if op.soft_cap:
+            scores = op.soft_cap * torch.tanh(scores / op.soft_cap)
         weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
         results.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
     return torch.cat(results)

@@ -1,7 +1,14 @@
 """The reference's one hook. The core already uses its kernels wherever a backend has none."""
 
-from treadle.backend import CONTRACT_VERSION, Device, Probe, available_memory, hookimpl
-from treadle.config import CACHE_DTYPES, FORMATS
+from treadle.backend import (
+    CONTRACT_VERSION,
+    WEIGHT_FORMATS,
+    Device,
+    Probe,
+    available_memory,
+    hookimpl,
+)
+from treadle.config import CACHE_DTYPES
 
 
 @hookimpl
@@ -11,7 +18,7 @@ def treadle_probe() -> Probe:
         tier="torch",
         score=1,
         memory=available_memory(),
-        formats=FORMATS,
+        formats=tuple(WEIGHT_FORMATS),
         cache_dtypes=CACHE_DTYPES,
     )
     return Probe(contract_version=CONTRACT_VERSION, devices=(device,))

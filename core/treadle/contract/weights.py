@@ -1,0 +1,69 @@
+"""Valid weights in every format, and the size of the terms that their values are made of."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from treadle.backend import GROUP_SIZE, UNIT_SIZE, WEIGHT_FORMATS, Weight
+from treadle.checkpoints.quantize import quantize
+
+
+def fitting_columns(columns: int, format: str) -> int:
+    """The least width, from `columns` up, that the format can have."""
+    return columns + -columns % UNIT_SIZE if WEIGHT_FORMATS[format].has_units else columns
+
+
+def encode(values: Tensor, format: str) -> Weight:
+    """Roughly these values. Unlike `quantize`, it takes the formats with units too."""
+    traits = WEIGHT_FORMATS[format]
+    if not traits.has_units:
+        return quantize(values, format)
+    groups, steps = values.view(len(values), -1, traits.group or GROUP_SIZE), 2**traits.bits - 1
+    if traits.has_offsets:
+        low, high = groups.aminmax(dim=2)
+        scales = (high - low) / steps
+    else:
+        low = values.new_zeros(groups.shape[:2])
+        scales = groups.gather(2, groups.abs().argmax(dim=2, keepdim=True))[..., 0] / traits.least
+    codes = ((groups - low[..., None]) / scales[..., None]).round()
+    codes = codes.clamp(traits.least, traits.least + steps).flatten(1).to(torch.int8)
+    multiples, units = _as_multiples(scales, values.shape[1] // UNIT_SIZE)
+    weight = Weight(format=format, codes=codes, scales=multiples, scale_units=units)
+    if not traits.has_offsets:
+        return weight
+    multiples, units = _as_multiples(low, values.shape[1] // UNIT_SIZE)
+    return replace(weight, offsets=multiples, offset_units=units)
+
+
+def extreme_weight(signs: Tensor, format: str) -> Weight:
+    """The format's greatest code where a sign is positive, and its least elsewhere."""
+    traits = WEIGHT_FORMATS[format]
+    if traits.dtype.is_floating_point:
+        high = min(torch.finfo(traits.dtype).max, 2.0**64)  # products must still fit in float32
+        low = -high
+    else:
+        low, high = traits.least, traits.least + 2**traits.bits - 1
+    usual = encode(torch.linspace(-1, 2, signs.numel()).view(signs.shape), format).tensors
+    factors = {
+        name: torch.full_like(tensor, -128 if tensor.dtype == torch.int8 else 1)
+        for name, tensor in usual.items()
+        if name != "codes"
+    }
+    return Weight(
+        format=format, codes=torch.where(signs > 0, high, low).to(traits.dtype), **factors
+    )
+
+
+def magnitudes(weight: Weight) -> Tensor:
+    """|code * scale| + |offset|: a kernel may sum the two apart, and then they cannot cancel."""
+    scaled = replace(weight, offsets=None, offset_units=None).dequantize().double()
+    return scaled.abs() + (weight.dequantize() - scaled).abs()
+
+
+def _as_multiples(factors: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    runs = factors.view(len(factors), count, -1)
+    units = (runs.abs().amax(dim=2) / 127).clamp(min=2**-24).half()
+    units[::2] *= -1  # either may carry the sign
+    multiples = (runs / units[..., None]).round().clamp(-128, 127)
+    return multiples.flatten(1).to(torch.int8), units
