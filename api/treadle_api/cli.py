@@ -7,39 +7,55 @@ from collections.abc import Sequence
 from treadle import TreadleError, __version__
 from treadle_api import contract_command, doctor_command, serve_command
 from treadle_api.bench import command as bench_command
+from treadle_api.flags.flag import with_dashes
 
 _INTERRUPTED = 130
+_COMMANDS = {
+    "serve": (serve_command, "serve a model over HTTP"),
+    "bench": (bench_command, "measure a server's speed"),
+    "doctor": (doctor_command, "show the machine and its backends"),
+    "contract": (contract_command, "test a backend"),
+}
+# These start a server, and pass it the flags that they do not know.
+_FORWARDING = ("bench", "chat")
+_EXAMPLES = """\
+examples:
+  treadle serve HuggingFaceTB/SmolLM2-360M-Instruct
+  treadle chat HuggingFaceTB/SmolLM2-360M-Instruct
+  treadle serve --help
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="treadle", description="An OpenAI-compatible LLM server.", allow_abbrev=False
-    )
-    parser.add_argument("--version", action="version", version=f"treadle {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    serve = commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False)
-    serve_command.add_arguments(serve)
-    serve.set_defaults(run=serve_command.run)
-    bench = commands.add_parser("bench", help="measure a server's speed", allow_abbrev=False)
-    bench_command.add_arguments(bench)
-    doctor = commands.add_parser("doctor", help="show the machine and backends", allow_abbrev=False)
-    doctor_command.add_arguments(doctor)
-    doctor.set_defaults(run=doctor_command.run)
-    contract = commands.add_parser("contract", help="test a backend", allow_abbrev=False)
-    contract_command.add_arguments(contract)
-    contract.set_defaults(run=contract_command.run)
-
-    args, unknown = parser.parse_known_args(argv)
     try:
-        if args.command == "bench":
-            return bench_command.run(args, unknown)
-        if unknown:
-            raise TreadleError(
-                f"Unknown argument {unknown[0]}. See `treadle {args.command} --help`."
-            )
-        return int(args.run(args))
+        args, unknown = parse(sys.argv[1:] if argv is None else argv)
+        command = _COMMANDS[args.command][0]
+        return int(command.run(args, unknown) if args.command in _FORWARDING else command.run(args))
     except TreadleError as error:
         print(f"treadle: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        prog="treadle",
+        description="An OpenAI-compatible LLM server.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"treadle {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (module, text) in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(
+                name, help=text, formatter_class=parser.formatter_class, allow_abbrev=False
+            )
+        )
+    args, unknown = parser.parse_known_args([with_dashes(argument) for argument in argv])
+    if unknown and args.command not in _FORWARDING:
+        name = unknown[0].partition("=")[0]
+        raise TreadleError(f"Unknown argument {name}. See `treadle {args.command} --help`.")
+    return args, unknown

@@ -1,19 +1,43 @@
 """The engine's settings. The server's flags and `LLM`'s arguments both end up here."""
 
+import difflib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from treadle.errors import TreadleError
 
-FORMATS = ("sym_int4", "sym_int8", "bf16", "fp32")
+FORMATS = (
+    *("sym_int4", "asym_int4", "nf4", "sym_int8", "fp8_e5m2", "fp8_e4m3"),
+    *("fp16", "bf16", "fp32"),
+)
 CACHE_DTYPES = ("float16", "bfloat16", "float32", "int8")
 
-CHOICES = {
-    "load_in_low_bit": FORMATS,
+CHOICES: dict[str, tuple[str, ...]] = {
+    "load_in_low_bit": ("auto", *FORMATS),
+    "load_format": ("auto", "safetensors", "pt", "gguf"),
     "dtype": ("auto", "float16", "bfloat16", "float32"),
     "kv_cache_dtype": ("auto", *CACHE_DTYPES),
     "speculative_method": ("ngram", "off"),
+}
+# ipex-llm's and vLLM's other names for the same things.
+_ALIASES = {
+    "load_in_low_bit": {"fp8": "fp8_e5m2", "woq_int4": "sym_int4"},
+    "load_format": {"hf": "auto"},
+    "dtype": {"half": "float16", "float": "float32"},
+}
+# For names that are not supported, where the nearest in spelling is not the nearest in meaning.
+_NEAREST = {
+    "load_in_low_bit": {
+        r"q4_0|(gguf_)?i?q[123].*|int4": "sym_int4",
+        r"q4_1|(gguf_)?q4_?k.*": "asym_int4",
+        r"nf3|(mixed_)?fp4": "nf4",
+        r"(gguf_)?q[568].*|a?sym_int[568]|int8": "sym_int8",
+        r"fp6.*|mixed_fp8": "fp8_e4m3",
+        r"half|f(loat)?16": "fp16",
+        r"bfloat16": "bf16",
+    },
+    "kv_cache_dtype": {r"fp8.*": "int8"},
 }
 _COUNTS = ("max_model_len", "max_num_batched_tokens", "max_num_seqs", "threads")
 _MOST_THREADS = 4096
@@ -47,11 +71,13 @@ class EngineConfig:
     speculative_method: str = "ngram"
 
     def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise TreadleError(
-                    f"{flag(name)} {value!r} is not supported. Use one of: {', '.join(choices)}."
-                )
+        for name in CHOICES:
+            object.__setattr__(self, name, _choose(name, getattr(self, name)))
+        share = self.gpu_memory_utilization
+        if not (isinstance(share, int | float) and 0 < share <= 1):
+            raise TreadleError(
+                f"--gpu-memory-utilization must be over 0 and at most 1, not {share!r}."
+            )
         for name in _COUNTS:
             value, most = getattr(self, name), _MOST_THREADS if name == "threads" else 2**31 - 1
             if value is not None and not (isinstance(value, int) and 1 <= value <= most):
@@ -70,6 +96,20 @@ class EngineConfig:
         if self.kv_cache_dtype != "auto":
             return (self.kv_cache_dtype,)
         return "float16" if self.dtype == "auto" else self.dtype, "float32"
+
+
+def _choose(name: str, value: object) -> str:
+    text, choices = str(value), CHOICES[name]
+    if (chosen := _ALIASES.get(name, {}).get(text, text)) in choices:
+        return chosen
+    text = text.lower()
+    nearest = [to for like, to in _NEAREST.get(name, {}).items() if re.fullmatch(like, text)]
+    least_likeness = 0 if name == "load_in_low_bit" else 0.6
+    nearest += difflib.get_close_matches(text, choices[1:], n=1, cutoff=least_likeness)
+    hint = f" The nearest is {nearest[0]}." if nearest else ""
+    raise TreadleError(
+        f"{flag(name)} {value!r} is not supported.{hint} Use one of: {', '.join(choices)}."
+    )
 
 
 def flag(name: str) -> str:

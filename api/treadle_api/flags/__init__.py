@@ -1,0 +1,1 @@
+"""From the command line, a YAML file and the environment to the settings of `treadle serve`."""

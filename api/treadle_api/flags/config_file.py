@@ -1,0 +1,79 @@
+"""`--config FILE.yaml`: each key is a flag's name, as in vLLM."""
+
+import json
+from argparse import BooleanOptionalAction
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from treadle import TreadleError
+from treadle_api.flags.flag import Flag, with_dashes
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NULLS = ("null", "Null", "NULL", "~")
+
+
+def read_arguments(path: str, flags: Iterable[Flag]) -> list[str]:
+    """The file as command-line arguments."""
+    known = {name: flag for flag in flags for name in flag.names if flag.dest != "config"}
+    arguments: list[str] = []
+    for key, value in _read(path).items():
+        name = with_dashes("--" + key.lstrip("-"))
+        if (
+            name.startswith("--no-")
+            and name not in known
+            and _is_switch(known.get("--" + name[5:]))
+        ):
+            known[name] = Flag(name, action="store_true")
+        if name not in known:
+            hint = "".join(f" ({near[2:]}?)" for near in get_close_matches(name, known, n=1))
+            raise TreadleError(
+                f"{path} has the unknown key {key!r}{hint}. See `treadle serve --help`."
+            )
+        if value not in _NULLS:
+            arguments += _as_arguments(path, name, known[name], value)
+    return arguments
+
+
+def _read(path: str) -> dict[str, Any]:
+    try:
+        # Every value stays text, as on the command line: a key like 0123 is not a number.
+        content = yaml.load(Path(path).expanduser().read_bytes(), yaml.BaseLoader)
+    except OSError as error:
+        raise TreadleError(f"{path} cannot be read ({error.strerror}). Check --config.") from None
+    except yaml.MarkedYAMLError as error:
+        # Without the line's text, which may hold the API key.
+        where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise TreadleError(f"{path} is not YAML{where} ({error.problem}). Correct it.") from None
+    except yaml.YAMLError:
+        raise TreadleError(f"{path} is not valid text. Save it as UTF-8.") from None
+    if not isinstance(content, dict | None):
+        raise TreadleError(f"{path} is not a YAML mapping. Write lines like `port: 8000`.")
+    return content or {}
+
+
+def _is_switch(flag: Flag | None) -> bool:
+    switches = ("store_true", "store_false", BooleanOptionalAction)
+    return flag is not None and flag.options.get("action") in switches
+
+
+def _as_arguments(path: str, name: str, flag: Flag, value: Any) -> Iterator[str]:
+    action = flag.options.get("action")
+    if _is_switch(flag):
+        if (is_on := _BOOLEANS.get(str(value).lower())) is None:
+            raise TreadleError(f"{name[2:]} in {path} is {value!r}. Use true or false.")
+        if is_on:
+            yield name
+        elif action is BooleanOptionalAction:
+            yield f"--no-{name[2:]}"
+    elif action == "append" and isinstance(value, dict):
+        yield from (f"{name}={key}={item}" for key, item in value.items())
+    elif action == "append" and isinstance(value, list):
+        yield from (f"{name}={item}" for item in value)
+    elif flag.options.get("nargs") and isinstance(value, list):
+        yield from (name, *map(str, value))
+    else:
+        yield f"{name}={value if isinstance(value, str) else json.dumps(value)}"

@@ -1,0 +1,139 @@
+"""The flags that set something. Each has the name of its field, or says which that is."""
+
+from argparse import BooleanOptionalAction
+from typing import Any
+
+from treadle.config import CHOICES, EngineConfig
+from treadle.host.discovery import installed_backends
+from treadle.text.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
+from treadle_api.backend_flags import BACKEND_OPTION
+from treadle_api.flags import values
+from treadle_api.flags.flag import Flag
+from treadle_api.settings import ServerSettings
+
+_COUNT: dict[str, Any] = {"type": values.count, "metavar": "N"}
+_INTERVAL: dict[str, Any] = {"type": values.interval, "metavar": "SECONDS"}
+_FILE: dict[str, Any] = {"metavar": "FILE"}
+_LEVELS = ("debug", "info", "warning", "error")
+
+
+def own_flags() -> dict[str, list[Flag]]:
+    """By the title of their group in the help."""
+    return {
+        "model": _model(),
+        "hardware": _hardware(),
+        "memory and batching": _batching(),
+        "replies": _replies(),
+        "network and access": _network(),
+        "limits and time-outs": _limits(),
+        "logs": _logs(),
+    }
+
+
+def _flag(names: str, text: str, **options: Any) -> Flag:
+    """Its help gains the field's choices and default."""
+    flag = Flag(*names.split(), **options)
+    if choices := CHOICES.get(flag.dest, options.get("choices")):
+        text += f": {', '.join(choices)}"
+    default = getattr(EngineConfig, flag.dest, getattr(ServerSettings, flag.dest, None))
+    if default not in (None, (), "") and "action" not in options:
+        text += f" (default: {default})"
+    flag.options["help"] = text
+    return flag
+
+
+def _model() -> list[Flag]:
+    return [
+        _flag("--model", "the same as MODEL", dest="model_flag", metavar="MODEL"),
+        _flag("--config", "a YAML file of these flags; the command line overrides it", **_FILE),
+        _flag("--load-in-low-bit", "the weights' format in memory", metavar="FORMAT"),
+        _flag("--load-format", "which files to read", metavar="KIND"),
+        _flag("--quantization -q", "what the checkpoint must be, such as gptq", metavar="METHOD"),
+        _flag("--revision", "a branch, tag or commit on the hub", metavar="NAME"),
+        _flag("--download-dir", "where to keep downloads", metavar="FOLDER"),
+        _flag("--tokenizer", "another hub name or folder for the tokenizer", metavar="NAME"),
+    ]
+
+
+def _hardware() -> list[Flag]:
+    backends = ", ".join(installed_backends())
+    return [
+        _flag("--backend", f"what runs the model: {backends}", metavar="NAME"),
+        BACKEND_OPTION,
+        _flag("--device", "such as cpu, xpu or xpu:1", metavar="NAME"),
+        _flag("--cpu-isa", "force a tier of kernels, such as avx2", metavar="TIER"),
+        _flag("--threads", "by default, one for each physical core that is allowed", **_COUNT),
+        _flag("--dtype", "the least precision for activations", metavar="TYPE"),
+    ]
+
+
+def _batching() -> list[Flag]:
+    context = "tokens in a prompt and its reply; by default the model's"
+    return [
+        _flag("--max-model-len", context, type=values.context, metavar="N"),
+        _flag("--kv-cache-dtype", "auto follows --dtype, or else is float16", metavar="TYPE"),
+        _flag("--kv-cache-memory", "such as 512MB; by default 4GB, fitted", metavar="SIZE"),
+        _flag("--kv-cache-memory-bytes", "the same", dest="kv_cache_memory", **_COUNT),
+        _flag("--gpu-memory-utilization", "the share of a GPU to use", type=float, metavar="SHARE"),
+        _flag("--max-num-batched-tokens", "the most tokens in a step", **_COUNT),
+        _flag("--max-num-seqs", "the most requests that run at once; others queue", **_COUNT),
+        _flag("--enable-prefix-caching", "on by default", action=BooleanOptionalAction),
+        _flag("--speculative-method", "the output is the same either way", metavar="METHOD"),
+    ]
+
+
+def _replies() -> list[Flag]:
+    names = "the model's names in the API; by default MODEL"
+    defaults = "sampling defaults: the model's, vllm for neutral ones, or a folder"
+    return [
+        _flag("--served-model-name", names, dest="served_model_names", nargs="+", metavar="NAME"),
+        _flag("--chat-template", "a Jinja template to use instead of the model's", **_FILE),
+        _flag("--generation-config", defaults, metavar="SOURCE"),
+        _flag("--seed", "makes the series of unseeded replies repeatable", type=int, metavar="N"),
+        _flag(
+            "--tool-call-parser",
+            "the form of tool calls",
+            choices=TOOL_CALL_PARSERS,
+            metavar="NAME",
+        ),
+        _flag(
+            "--reasoning-parser", "the form of thinking", choices=REASONING_PARSERS, metavar="NAME"
+        ),
+    ]
+
+
+def _network() -> list[Flag]:
+    keys = "require one of these keys; or set TREADLE_API_KEY"
+    origins = "web origins that may call the API; by default none"
+    return [
+        _flag("--host", "the address to listen on", metavar="ADDRESS"),
+        _flag("--port", "0 picks a free one", type=int, metavar="N"),
+        _flag("--api-key", keys, dest="api_keys", nargs="+", metavar="KEY"),
+        _flag("--allowed-origins", origins, nargs="+", type=values.origins, metavar="ORIGIN"),
+        _flag("--ssl-certfile", "serve HTTPS with this certificate", **_FILE),
+        _flag("--ssl-keyfile", "the certificate's private key", **_FILE),
+        _flag("--root-path", "the prefix under which a proxy shows the server", metavar="PATH"),
+    ]
+
+
+def _limits() -> list[Flag]:
+    queue, drain = "beyond it, requests get 429", "how long open requests may go on after SIGTERM"
+    return [
+        _flag("--max-logprobs", "the most alternatives for a token", **_COUNT),
+        _flag("--max-body-size", "bytes in a request", type=values.size, metavar="SIZE"),
+        _flag("--max-queued-requests", queue, type=values.positive, metavar="N"),
+        _flag("--shutdown-timeout", drain, type=values.seconds, metavar="SECONDS"),
+        _flag("--stall-timeout", "restart an engine that makes no progress for", **_INTERVAL),
+        _flag("--keep-alive-interval", "between comments on a quiet stream", **_INTERVAL),
+    ]
+
+
+def _logs() -> list[Flag]:
+    off: dict[str, Any] = {"action": "store_false"}
+    quiet = "--disable-log-requests --disable-uvicorn-access-log"
+    return [
+        _flag("--log-level", "the least that is logged", choices=_LEVELS, metavar="LEVEL"),
+        _flag(quiet, "no line for each request", dest="log_requests", **off),
+        _flag("--disable-log-stats", "no periodic throughput line", dest="log_stats", **off),
+        _flag("--log-prompts", "log what users send", action="store_true"),
+    ]

@@ -1,0 +1,62 @@
+"""Reads the values of flags, in the forms that vLLM takes."""
+
+import json
+import math
+import re
+from argparse import ArgumentTypeError
+from decimal import Decimal
+
+from treadle.config import parse_size
+
+
+def count(text: str) -> int:
+    """As in vLLM, 8k is 8,000 and 8K is 8,192."""
+    if not (match := re.fullmatch(r"(-?\d{1,18}(?:\.\d+)?)([kmgKMG]?)", text.strip())):
+        raise ArgumentTypeError(f"{text!r} is not a number. Write it like 8192 or 8K.")
+    number, unit = match.groups()
+    base = 1024 if unit.isupper() else 1000
+    value = Decimal(number) * base ** " kmg".index(unit.lower() or " ")
+    if value != int(value):
+        raise ArgumentTypeError(f"{text!r} is not a whole number. Round it.")
+    return int(value)
+
+
+def positive(text: str) -> int:
+    if (value := count(text)) < 1:
+        raise ArgumentTypeError(f"{text!r} is too small. Use 1 or more.")
+    return value
+
+
+def context(text: str) -> int | None:
+    return None if text in ("auto", "-1") else count(text)
+
+
+def size(text: str) -> int:
+    return positive(str(parse_size(text)))
+
+
+def seconds(text: str) -> float:
+    if not (math.isfinite(value := float(text)) and value >= 0):
+        raise ArgumentTypeError(f"{text!r} is not a time. Give a number of seconds.")
+    return value
+
+
+def interval(text: str) -> float:
+    if (value := seconds(text)) == 0:
+        raise ArgumentTypeError("0 is too short. Give a number of seconds.")
+    return value
+
+
+def origins(text: str) -> list[str]:
+    """One origin, or vLLM's JSON list of them."""
+    if not text.lstrip().startswith("["):
+        return [text]
+    try:
+        items = json.loads(text)
+    except ValueError:
+        items = None
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        raise ArgumentTypeError(
+            """it is not a JSON list of strings, like '["https://a.example"]'."""
+        )
+    return items
