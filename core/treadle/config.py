@@ -58,7 +58,7 @@ class EngineConfig:
     backend_options: dict[str, str] = field(default_factory=dict, hash=False)
     device: str = "auto"
     cpu_isa: str = "auto"
-    load_in_low_bit: str = "sym_int8"
+    load_in_low_bit: str = "auto"
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
     kv_cache_memory: int | str | None = None

@@ -44,9 +44,14 @@ def treadle_command(model: str, flags: Sequence[str]) -> list[str]:
 def running_server(command: Sequence[str]) -> Iterator[Server]:
     """Run `command --port PORT` and wait for its /health, however long the model takes to load."""
     port = _free_port()
-    with _unwinding_on_sigterm(), tempfile.NamedTemporaryFile(suffix=".log") as log:
+    with _unwinding_on_signals(), tempfile.NamedTemporaryFile(suffix=".log") as log:
+        # In a session of its own, so that Ctrl-C is for the caller to interpret.
         process = subprocess.Popen(
-            [*command, "--port", str(port)], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            [*command, "--port", str(port)],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
         )
         server = Server(f"http://{_HOST}:{port}", process.pid, Path(log.name))
         try:
@@ -79,13 +84,17 @@ def _stop(process: subprocess.Popen[bytes], server: Server) -> None:
 
 
 @contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """By default SIGTERM skips `finally` blocks, which would leave the server running."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+def _unwinding_on_signals() -> Iterator[None]:
+    """By default these skip `finally` blocks, which would leave the server running."""
+    numbers = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+    previous = {n: signal.getsignal(n) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
+    for number in previous:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _free_port() -> int:

@@ -14,9 +14,8 @@ _BIND = "VLLM_CPU_OMP_THREADS_BIND"
 
 def environment_settings(environment: Mapping[str, str]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    # Even when empty, which is refused: a secret that failed to arrive must not open the server.
-    if keys := [environment[name] for name in _KEYS if name in environment]:
-        settings["api_keys"] = keys[:1]
+    if keys := environment_keys(environment):
+        settings["api_keys"] = keys
     if space := environment.get(_CACHE, "").strip():
         if not re.fullmatch(r"\d+(\.\d+)?", space):
             raise TreadleError(f"{_CACHE} is {space!r}. Give a number of GiB, such as 8.")
@@ -25,6 +24,11 @@ def environment_settings(environment: Mapping[str, str]) -> dict[str, Any]:
     if cpus := bound_cpus(environment):
         settings["threads"] = len(cpus)
     return settings
+
+
+def environment_keys(environment: Mapping[str, str]) -> list[str]:
+    """One or none. An empty one counts: a secret that failed to arrive must not open a server."""
+    return [environment[name] for name in _KEYS if name in environment][:1]
 
 
 def bound_cpus(environment: Mapping[str, str]) -> set[int]:

@@ -37,7 +37,9 @@ _NO_EFFECT = {
     "prefixes are matched by their tokens, not by hashes": "prefix-caching-hash-algo=",
     "the cache is sized by --kv-cache-memory": "num-gpu-blocks-override=",
     "only text is served": "limit-mm-per-prompt= language-model-only",
-    "the log is set by --log-level, --log-prompts and --disable-log-requests": "uvicorn-log-level= max-log-len= enable-log-requests",
+    "the log is set by --log-level, --log-prompts and --disable-log-requests": (
+        "uvicorn-log-level= max-log-len= enable-log-requests"
+    ),
     "cross-origin access is set by --allowed-origins alone": "allow-credentials",
 }
 _REFUSED = {

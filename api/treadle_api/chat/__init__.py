@@ -1,0 +1,1 @@
+"""`treadle chat`: a conversation in the terminal."""

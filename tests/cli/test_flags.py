@@ -1,0 +1,223 @@
+"""The flags of `treadle serve`, its config file and its environment."""
+
+import dataclasses
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from treadle import TreadleError
+from treadle.config import EngineConfig
+from treadle_api import cli
+from treadle_api.flags.own import own_flags
+from treadle_api.flags.vllm import vllm_flags
+from treadle_api.serve_command import understand
+from treadle_api.settings import ServerSettings
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def read(line, **environment):
+    return understand(cli.parse(["serve", *shlex.split(line)])[0], environment)
+
+
+@pytest.fixture
+def read_file(tmp_path):
+    def read_with(text, line="", encoding="utf-8", **environment):
+        (path := tmp_path / "server.yaml").write_bytes(text.encode(encoding))
+        return read(f"{line} --config {path}", **environment)
+
+    return read_with
+
+
+def test_without_flags_every_setting_is_its_default():
+    assert read("m") == (EngineConfig(model="m"), ServerSettings(served_model_names=("m",)), [])
+
+
+def test_every_setting_has_a_flag_and_every_flag_a_setting():
+    fields = {f.name for kind in (EngineConfig, ServerSettings) for f in dataclasses.fields(kind)}
+    dests = {flag.dest for group in own_flags().values() for flag in group}
+    assert dests - fields == {"model_flag", "config", "backend_option"}
+    assert fields - dests == {"model", "backend_options"}
+
+
+def test_every_flag_is_in_the_manual():
+    serving, migration = ((DOCS / f"{page}.md").read_text() for page in ("serving", "migration"))
+    own = [flag.names[0] for group in own_flags().values() for flag in group]
+    assert [name for name in own if name not in serving] == []
+    assert [flag.dest for flag in vllm_flags() if f"--{flag.dest}`" not in migration] == []
+
+
+def test_an_ipex_llm_start_script_keeps_its_meaning():
+    config, settings, notes = read(
+        "--served-model-name a b --port 8001 --model /llm/qwen --trust-remote-code --block-size 8 "
+        "--gpu-memory-utilization 0.95 --device xpu --dtype half --enforce-eager "
+        "--load-in-low-bit fp8 --max-model-len 8K --max-num-batched-tokens 3k -tp 1 "
+        "--disable-async-output-proc --distributed-executor-backend ray --disable-log-requests "
+        """--no-enable-prefix-caching --seed 0 --allowed-origins '["http://a", "http://b"]'"""
+    )
+    assert config == EngineConfig(
+        model="/llm/qwen",
+        device="xpu",
+        dtype="float16",
+        load_in_low_bit="fp8_e5m2",
+        gpu_memory_utilization=0.95,
+        max_model_len=8192,
+        max_num_batched_tokens=3000,
+        enable_prefix_caching=False,
+        seed=0,
+    )
+    assert settings == ServerSettings(
+        served_model_names=("a", "b"),
+        port=8001,
+        log_requests=False,
+        allowed_origins=("http://a", "http://b"),
+    )
+    assert sorted(note.split()[0] for note in notes) == [
+        "--block-size",
+        "--disable-async-output-proc",
+        "--distributed-executor-backend",
+        "--enforce-eager",
+        "--tensor-parallel-size",
+        "--trust-remote-code",
+    ]
+
+
+def test_underscores_spell_a_flag_and_stay_in_its_value():
+    config, settings, notes = read("my_m --load_in_low_bit=woq_int4 --api_key a_b --enforce_eager")
+    assert (config.model, config.load_in_low_bit) == ("my_m", "sym_int4")
+    assert (settings.api_keys, len(notes)) == (("a_b",), 1)
+
+
+def test_quantization_fp8_quantizes_as_in_vllm():
+    assert read("m -q fp8").config == EngineConfig(model="m", load_in_low_bit="fp8_e4m3")
+    assert read("m -q gptq").config == EngineConfig(model="m", quantization="gptq")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("m --tensor-parallel-size 2", "--tensor-parallel-size can only be 1"),
+        ("m --enable-lora", "--enable-lora is not supported. Merge"),
+        ("m --lora-modules a=b c=d", "--lora-modules is not supported"),
+        ("m --rope-scaling {}", "config.json"),
+        ("m --task embed", "only generates text"),
+        ("m --ssl-cert-reqs 2", "reverse proxy"),
+        ("m --kv-cache-dtype fp8", "The nearest is int8"),
+        ("m --load-format dummy", "auto, safetensors"),
+        ("m --load-in-low-bit fp4", "The nearest is nf4"),
+        ("m --load-in-low-bit sym_int5", "The nearest is sym_int8"),
+        ("m --load-in-low-bit gguf_q4k_m", "The nearest is asym_int4"),
+        ("m --load-in-low-bit SYM-INT4", "The nearest is sym_int4"),
+        ("m --gpu-memory-utilization nan", "at most 1"),
+        ("m --api-key ''", "is empty"),
+        ("m --no-such-flag=secret", r"Unknown argument --no-such-flag\. "),
+        ("--served-model-name a m", "before the flags"),
+        ("m --model n", "Name one model"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(line, words):
+    with pytest.raises(TreadleError, match=words):
+        read(line)
+
+
+def test_the_environment_is_read_and_a_flag_overrides_it():
+    cpu = str(min(os.sched_getaffinity(0)))
+    environment = {
+        "VLLM_CPU_KVCACHE_SPACE": "40",
+        "VLLM_CPU_OMP_THREADS_BIND": cpu,
+        "VLLM_API_KEY": "old",
+        "VLLM_USE_V1": "1",
+    }
+    config, settings, [note] = read("m", **environment)
+    assert (config.kv_cache_memory, config.threads, settings.api_keys) == ("40GiB", 1, ("old",))
+    assert note.endswith("no effect: VLLM_USE_V1")
+    config, settings, _ = read("m --kv-cache-memory 1GB", **environment, TREADLE_API_KEY="new")
+    assert (config.kv_cache_memory, settings.api_keys) == ("1GB", ("new",))
+    assert read("m", VLLM_CPU_KVCACHE_SPACE="0").config.kv_cache_memory is None
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("TREADLE_API_KEY", ""),
+        ("VLLM_CPU_KVCACHE_SPACE", "lots"),
+        ("VLLM_CPU_OMP_THREADS_BIND", "0-1|2-3"),
+        ("VLLM_CPU_OMP_THREADS_BIND", "99999"),
+    ],
+)
+def test_a_bad_variable_is_refused(name, value):
+    with pytest.raises(TreadleError, match=f"{name}|its variable"):
+        read("m", **{name: value})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_equals_its_flags(read_file, encoding):
+    text = """
+        model: modèle  # a comment
+        max_model_len: 4096
+        served-model-name: [1.10, b]
+        api-key: 0123
+        speculative-method: off
+        enable-prefix-caching: false
+        disable-log-requests: True
+        disable-log-stats: no
+        enforce-eager: true
+        revision: null
+        allowed-origins: ["*"]
+        backend-option: {a: 1}
+    """
+    assert read_file(text.replace("\n", "\r\n"), encoding=encoding) == read(
+        "modèle --max-model-len 4096 --served-model-name 1.10 b --api-key 0123 --enforce-eager "
+        "--speculative-method off --no-enable-prefix-caching --disable-log-requests "
+        "--allowed-origins * --backend-option a=1"
+    )
+
+
+def test_the_command_line_overrides_the_file_which_overrides_the_environment(read_file):
+    text = "model: a\nport: 1\nhost: h\napi-key: filed\nno-enable-prefix-caching: true"
+    config, settings, _ = read_file(text, "b --port 2", TREADLE_API_KEY="other")
+    assert (config.model, config.enable_prefix_caching) == ("b", False)
+    assert (settings.port, settings.host, settings.api_keys) == (2, "h", ("filed",))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("max-model-length: 3", r"unknown key 'max-model-length' \(max-model-len\?\)"),
+        ("port: many", "server.yaml, argument --port"),
+        ("enforce-eager: maybe", "true or false"),
+        ("- port", "not a YAML mapping"),
+        ("port: 1\napi-key: 'secret", "not YAML on line 2"),
+        ("api-key:", "is empty"),
+        ("tensor-parallel-size: 2", "can only be 1"),
+        ("config: other.yaml", "unknown key"),
+    ],
+)
+def test_a_bad_config_file_is_explained(read_file, text, words):
+    with pytest.raises(TreadleError, match=words) as caught:
+        read_file(text, "m")
+    assert "secret" not in str(caught.value)
+
+
+def test_help_has_groups_and_examples_and_imports_nothing_slow():
+    command = [sys.executable, "-X", "importtime", "-m", "treadle_api", "serve", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "\nnetwork and access:\n" in result.stdout
+    assert "\nexamples:\n" in result.stdout
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "argparse" in imported
+    slow = {
+        "torch",
+        "numpy",
+        "transformers",
+        "pydantic",
+        "starlette",
+        "httpx",
+        "rich",
+        "llguidance",
+    }
+    assert not imported & slow
