@@ -1,101 +1,116 @@
 """The server process: binds the port, starts the engine, and serves until it is told to stop."""
 
 import asyncio
-import errno
 import gc
+import ipaddress
 import logging
+import os
 import signal
-import socket
+import ssl
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hypercorn.asyncio import serve as serve_http
 from hypercorn.config import Config
 
-from treadle import TreadleError
-from treadle.checkpoints.finding import find_model
 from treadle.config import EngineConfig
 from treadle.engine.process import EngineProcess
 from treadle.logs import log_to_stderr
 from treadle.text.frontend import Frontend
-from treadle.text.loading import open_tokenizer
+from treadle.text.tokenizer import Tokenizer
 from treadle_api.http.app import create_app
 from treadle_api.http.service import Service
+from treadle_api.listener import http_config, listen, url_of
 from treadle_api.settings import ServerSettings
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
-_BACKLOG = 2048
 # For the last errors to reach their clients. One that has stopped reading is not waited for.
-_GRACE_SECONDS = 3
-# Longer than clients keep an idle connection, so that none is closed just as it is reused.
-_KEEP_ALIVE_SECONDS = 120
+_GRACE_SECONDS = 2
+_LOADER = "treadle-loader"
 
 
 def serve(config: EngineConfig, settings: ServerSettings) -> None:
-    log_to_stderr()
-    with _listen(settings.host, settings.port) as listener:
-        asyncio.run(_serve(config, listener, settings))
+    log_to_stderr(settings.log_level)
+    # It warns of each write to a client that has just left.
+    logging.getLogger("asyncio").setLevel(logging.ERROR)
+    # First, so that a busy port is reported before a model is downloaded or loaded.
+    with listen(settings) as listener:
+        url, host = url_of(listener, settings), listener.getsockname()[0]
+        http = http_config(listener, settings)
+    if not settings.api_keys and not ipaddress.ip_address(host).is_loopback:
+        _log.warning("Anyone who can reach %s can use this server. Set --api-key.", url)
+    asyncio.run(_serve(config, settings, http, url))
+    if any(thread.name == _LOADER for thread in threading.enumerate()):
+        # A usual exit aborts the process if that thread is inside a library's C++.
+        logging.shutdown()
+        os._exit(0)
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    """Done first, so that a busy port is reported before a model is downloaded or loaded."""
-    if not 0 <= port <= 65535:
-        raise TreadleError(f"--port must be from 0 to 65535, not {port}.")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise TreadleError(f"Port {port} is in use. Choose another with --port.") from None
-        raise TreadleError(
-            f"Cannot listen on {host}:{port} ({error.strerror}). Check --host and --port."
-        ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-async def _serve(config: EngineConfig, listener: socket.socket, settings: ServerSettings) -> None:
-    host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    service = Service(settings, EngineProcess())
-    name = service.model_name
-    stopping = asyncio.Event()
+async def _serve(config: EngineConfig, settings: ServerSettings, http: Config, url: str) -> None:
+    loop = asyncio.get_running_loop()
+    loop.set_exception_handler(_report_unless_a_clients_fault)
+    signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        loop.add_signal_handler(number, signals.put_nowait, number)
 
-    async def get_ready(folder: Path) -> None:
-        tokenizer = await _in_background(lambda: open_tokenizer(config, folder))
-        service.frontend = Frontend(folder, tokenizer, await service.engine.ready)
-        gc.freeze()  # a full collection of the imported modules would pause every stream
-        context = service.frontend.limits.max_model_len
-        _log.info("Ready: %s at %s/v1, with a context of %d tokens", name, url, context)
-
-    async def run_engine() -> None:
-        async with asyncio.TaskGroup() as tasks:
-            folder = await _in_background(lambda: find_model(config))
-            tasks.create_task(service.engine.run(config, folder))
-            tasks.create_task(get_ready(folder))
-
-    engine = asyncio.create_task(run_engine())
-    engine.add_done_callback(lambda _: stopping.set())
-    app = create_app(service)
-    http = asyncio.create_task(
-        serve_http(app, _http_config(listener), shutdown_trigger=stopping.wait)  # type: ignore[arg-type]
-    )
-    http.add_done_callback(lambda _: stopping.set())
-    await stopping.wait()
+    service = Service(settings, EngineProcess(settings.stall_timeout), config.max_num_seqs)
+    app, closing = create_app(service), asyncio.Event()
+    listening = asyncio.create_task(serve_http(app, http, shutdown_trigger=closing.wait))  # type: ignore[arg-type]
+    model = asyncio.create_task(_run_model(service, config, url))
+    stop = asyncio.create_task(_drain_when_told(service, signals))
+    await asyncio.wait([listening, model, stop], return_when=asyncio.FIRST_COMPLETED)
     # The engine goes first: each open request then ends with an error, not with silence.
-    engine.cancel()
-    await asyncio.wait([engine])
-    await asyncio.wait([http], timeout=_GRACE_SECONDS)
-    if http.done():
-        http.result()
-    if not engine.cancelled() and isinstance(failure := engine.exception(), ExceptionGroup):
+    model.cancel()
+    await asyncio.wait([model])
+    closing.set()
+    await asyncio.wait([listening], timeout=_GRACE_SECONDS)
+    if listening.done():
+        listening.result()
+    if not model.cancelled() and isinstance(failure := model.exception(), ExceptionGroup):
         raise failure.exceptions[0]
+
+
+async def _run_model(service: Service, config: EngineConfig, url: str) -> None:
+    engine = service.engine
+    async with asyncio.TaskGroup() as tasks:
+        folder = await _in_background(lambda: _find_model(config))
+        tasks.create_task(engine.run(config, folder))
+        tokenizer = await _in_background(lambda: _open_tokenizer(config, folder))
+        limits = await asyncio.shield(engine.ready)
+        service.start(await _in_background(lambda: Frontend(folder, tokenizer, limits, config)))
+        gc.freeze()  # a full collection of the imported modules would pause every stream
+        name, context = service.model_name, limits.max_model_len
+        _log.info("Ready: %s at %s/v1, with a context of %d tokens", name, url, context)
+        await service.throughput.watch(service.settings.log_stats)
+
+
+async def _drain_when_told(service: Service, signals: asyncio.Queue[int]) -> None:
+    await signals.get()
+    timeout = service.settings.shutdown_timeout
+    if count := service.open_requests:
+        message = "Stopping within %g s, once open requests end (%d). Signal again to stop now."
+        _log.info(message, timeout, count)
+    waits = [asyncio.create_task(service.drain()), asyncio.create_task(signals.get())]
+    await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    if count := service.open_requests:
+        _log.warning("Ending the requests that are still open (%d) with an error", count)
+
+
+# These two import slow libraries, which must not keep the port from answering.
+def _find_model(config: EngineConfig) -> Path:
+    from treadle.checkpoints.finding import find_model
+
+    return find_model(config)
+
+
+def _open_tokenizer(config: EngineConfig, folder: Path) -> Tokenizer:
+    from treadle.text.loading import open_tokenizer
+
+    return open_tokenizer(config, folder)
 
 
 async def _in_background(work: Callable[[], _Result]) -> _Result:
@@ -109,14 +124,14 @@ async def _in_background(work: Callable[[], _Result]) -> _Result:
         except Exception as error:
             result.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=run, name=_LOADER, daemon=True).start()
     return await asyncio.wrap_future(result)
 
 
-def _http_config(listener: socket.socket) -> Config:
-    config = Config()
-    config.bind = [f"fd://{listener.detach()}"]
-    config.backlog = _BACKLOG
-    config.keep_alive_timeout = _KEEP_ALIVE_SECONDS
-    config.errorlog = logging.getLogger("hypercorn.error")
-    return config
+def _report_unless_a_clients_fault(
+    loop: asyncio.AbstractEventLoop, context: dict[str, Any]
+) -> None:
+    """Hypercorn lets these escape when a connection ends untidily."""
+    untidy = (ssl.SSLError, ConnectionError, TimeoutError, asyncio.CancelledError)
+    if not isinstance(context.get("exception"), untidy):
+        loop.default_exception_handler(context)

@@ -1,6 +1,14 @@
 """The server's own settings. The engine's are in `treadle.config`."""
 
+import math
+import re
 from dataclasses import dataclass, field
+
+from treadle import TreadleError
+from treadle.config import flag
+from treadle.logs import LEVELS
+
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z\d+.-]*://[^/\s*]+")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,3 +33,27 @@ class ServerSettings:
     shutdown_timeout: float = 30
     stall_timeout: float = 120  # an engine that makes no progress for this long is restarted
     keep_alive_interval: float = 10
+
+    def __post_init__(self) -> None:
+        for name in ("max_body_size", "stall_timeout", "keep_alive_interval"):
+            if not 0 < (value := getattr(self, name)) < math.inf:
+                raise TreadleError(f"{flag(name)} must be more than 0, not {value}.")
+        for name in ("max_queued_requests", "shutdown_timeout"):
+            if not 0 <= (value := getattr(self, name)) < math.inf:
+                raise TreadleError(f"{flag(name)} must be 0 or more, not {value}.")
+        if not 0 <= self.port <= 65535:
+            raise TreadleError(f"--port must be from 0 to 65535, not {self.port}.")
+        if not all(key.strip() for key in self.api_keys):
+            raise TreadleError("--api-key is empty. Give a key, or leave it out to need none.")
+        if self.log_level not in LEVELS:
+            raise TreadleError(
+                f"--log-level {self.log_level!r} is not supported. Use one of: {', '.join(LEVELS)}."
+            )
+        if self.ssl_keyfile is not None and self.ssl_certfile is None:
+            raise TreadleError("--ssl-keyfile has no certificate. Give --ssl-certfile too.")
+        for origin in self.allowed_origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise TreadleError(
+                    f"--allowed-origins {origin!r} would match no browser's origin. "
+                    "Write it like https://example.com, with no path, or as * for all."
+                )

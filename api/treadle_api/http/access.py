@@ -1,29 +1,56 @@
-"""The API key."""
+"""Who may come in: the API keys, and nobody new once the server is stopping."""
 
+import hashlib
 import secrets
+from collections.abc import Iterable
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from treadle_api.http.delivery import json_response
-from treadle_api.http.errors import StatusError, error_reply
+from treadle_api.http.delivery import error_response
+from treadle_api.http.errors import StatusError
+from treadle_api.http.root_path import route_path
+from treadle_api.http.service import Service, shutting_down
 
-_OPEN_PATHS = ("/health",)
+_OPEN_PATHS = ("/health", "/live", "/ping", "/", "")
+_OPEN_FOLDER = "/static/"
 _REFUSAL = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, keys: Iterable[str]) -> None:
         self._app = app
-        self._key = key.strip().encode()
+        self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in _OPEN_PATHS or self._has_key(scope):
+        path = route_path(scope)
+        if path in _OPEN_PATHS or path.startswith(_OPEN_FOLDER) or self._has_key(scope):
             return await self._app(scope, receive, send)
-        status, body = error_reply(StatusError(401, _REFUSAL, "invalid_api_key"))
-        response = json_response(body, status)
-        response.headers["www-authenticate"] = "Bearer"
+        response = error_response(scope, StatusError(401, _REFUSAL, "invalid_api_key"))
         return await response(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
         scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and secrets.compare_digest(key.strip(), self._key)
+        # Digests, and all of them, so that the time tells neither a key's length nor its place.
+        given = _digest(key)
+        matches = [secrets.compare_digest(given, digest) for digest in self._digests]
+        return scheme.lower() == b"bearer" and any(matches)
+
+
+class Drain:
+    """Counts the requests that a shutdown waits for, from their first byte, and refuses more."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST":
+            return await self._app(scope, receive, send)
+        if self._service.is_draining:
+            return await error_response(scope, shutting_down())(scope, receive, send)
+        with self._service.open_request():
+            return await self._app(scope, receive, send)
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key.strip()).digest()

@@ -1,16 +1,19 @@
 """Sends generated replies, streamed or whole, and stops the work when the client leaves."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing
+from contextlib import suppress
 
 import msgspec
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from treadle import TreadleError
 from treadle.text.reply import Piece, Reply
+from treadle_api.http.errors import error_headers, error_reply
+from treadle_api.http.request_log import Record, record_of
 from treadle_api.http.service import Service
 
 Pieces = AsyncIterator[tuple[int, Piece]]
@@ -20,10 +23,19 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
 ]
+_KEEP_ALIVE = b": keep-alive\n\n"
 
 
 def json_response(content: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def error_response(scope: Scope, error: Exception) -> Response:
+    record_of(scope).note_error(error)
+    status, body = error_reply(error)
+    response = json_response(body, status)
+    response.headers.update(error_headers(error, status))
+    return response
 
 
 class Delivery(Response, ABC):
@@ -48,33 +60,72 @@ class Delivery(Response, ABC):
         """What ends a stream that fails."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record = record_of(scope)
+        has_ended = False
+
+        async def send_to_the_end(message: Message) -> None:
+            nonlocal has_ended
+            has_ended = message["type"] == "http.response.body" and not message.get("more_body")
+            with suppress(OSError):  # the connection is lost, which `left` is about to see
+                await send(message)
+
         async def respond() -> None:
-            async with aclosing(self._service.generate(self._replies)) as pieces:
+            async with self._service.generate(self._replies, record) as pieces:
                 if self._is_streamed:
-                    await self._stream(pieces, send)
+                    await self._stream(pieces, send_to_the_end, record)
                 else:
-                    await json_response(await self.whole(pieces))(scope, receive, send)
+                    await json_response(await self.whole(pieces))(scope, receive, send_to_the_end)
 
         # Hypercorn does not cancel a handler whose client has gone.
         work, left = asyncio.create_task(respond()), asyncio.create_task(_disconnect(receive))
         try:
             await asyncio.wait([work, left], return_when=asyncio.FIRST_COMPLETED)
+            if has_ended:  # Hypercorn reports a disconnect then too, while it tidies up
+                await asyncio.wait([work])
         finally:
             left.cancel()
             work.cancel()
             await asyncio.wait([work])
-        if not work.cancelled():
+        if work.cancelled():
+            record.notes.append("the client left")
+        else:
             work.result()
 
-    async def _stream(self, pieces: Pieces, send: Send) -> None:
+    async def _stream(self, pieces: Pieces, send: Send, record: Record) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        last = b""
+        stream = _Stream(send)
+        timer = asyncio.create_task(stream.keep_alive(self._service.settings.keep_alive_interval))
+        failure = None
         try:
             async for event in self.events(pieces):
-                await send({"type": "http.response.body", "body": event, "more_body": True})
-        except TreadleError as error:
-            last = self.error_events(error)
+                await stream.send(event)
+        except Exception as error:
+            failure = error
+            record.note_error(error)
+        finally:
+            timer.cancel()
+        last = self.error_events(failure) if failure else b""
         await send({"type": "http.response.body", "body": last})
+        if failure and not isinstance(failure, TreadleError):
+            raise failure  # for the log
+
+
+class _Stream:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._last_sent = time.monotonic()
+
+    async def send(self, event: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": event, "more_body": True})
+        self._last_sent = time.monotonic()
+
+    async def keep_alive(self, interval: float) -> None:
+        """Proxies and clients give up on a silent connection."""
+        while True:
+            if (remaining := self._last_sent + interval - time.monotonic()) > 0:
+                await asyncio.sleep(remaining)
+            else:
+                await self.send(_KEEP_ALIVE)
 
 
 async def _disconnect(receive: Receive) -> None:

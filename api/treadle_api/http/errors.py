@@ -3,8 +3,18 @@
 from typing import Any
 
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from treadle import InvalidRequestError, TreadleError
+
+CLIENT_LEFT = 499  # nginx's status for it, seen only in the log
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    413: {"connection": "close"},
+    429: {"retry-after": "5"},
+    503: {"retry-after": "5"},
+}
 
 
 class StatusError(TreadleError):
@@ -25,6 +35,8 @@ def error_reply(error: Exception) -> tuple[int, dict[str, Any]]:
             status, field, code = 400, error.field, error.code
         case HTTPException():
             status, message = error.status_code, f"{error.detail}. Check the path and the method."
+        case ClientDisconnect():
+            status, message = CLIENT_LEFT, "The connection closed before the body was complete."
         case TreadleError():
             status = 500
         case _:
@@ -33,6 +45,12 @@ def error_reply(error: Exception) -> tuple[int, dict[str, Any]]:
     # A message may quote the request, whose JSON can hold half of a surrogate pair.
     message, field = _encodable(message), field and _encodable(field)
     return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
+
+
+def error_headers(error: Exception, status: int) -> dict[str, str]:
+    if isinstance(error, HTTPException):
+        return dict(error.headers or {})
+    return _HEADERS.get(status, {})
 
 
 def _encodable(text: str) -> str:

@@ -1,49 +1,131 @@
 """What the routes share, and the one path by which every reply is generated."""
 
+import asyncio
+import logging
 import time
-from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
 
+from treadle.engine.messages import Update
 from treadle.engine.process import EngineProcess
 from treadle.text.frontend import Frontend
 from treadle.text.reply import Piece, Reply
 from treadle_api.http.errors import StatusError
+from treadle_api.http.request_log import Record
+from treadle_api.http.timing import Timing, prompts_of
+from treadle_api.load import Throughput
+from treadle_api.metrics import Metrics
 from treadle_api.settings import ServerSettings
 
+_log = logging.getLogger(__name__)
 
-@dataclass
+
+def shutting_down() -> StatusError:
+    return StatusError(503, "The server is shutting down. Try again later.", "shutting_down")
+
+
 class Service:
-    settings: ServerSettings
-    engine: EngineProcess
-    frontend: Frontend | None = None
-    created: int = field(default_factory=lambda: int(time.time()))
+    def __init__(self, settings: ServerSettings, engine: EngineProcess, max_num_seqs: int) -> None:
+        self.settings = settings
+        self.engine = engine
+        self.created = int(time.time())
+        self.throughput = Throughput(engine)
+        self.is_draining = False
+        self.open_requests = 0
+        self._most_jobs = max_num_seqs + settings.max_queued_requests
+        self._loaded: tuple[Frontend, Metrics] | None = None
+        self._request_ended = asyncio.Event()
 
     @property
     def model_name(self) -> str:
         return self.settings.served_model_names[0]
 
+    def start(self, frontend: Frontend) -> None:
+        metrics = Metrics(self.model_name, frontend.limits.max_model_len, self.engine)
+        self._loaded = frontend, metrics
+
     def ready_frontend(self) -> Frontend:
-        if self.frontend is None:
-            raise StatusError(503, "The model is loading. Wait for /health.", "model_loading")
-        if not self.engine.is_running:
-            raise StatusError(503, "The engine has stopped. See the log.", "engine_stopped")
-        return self.frontend
+        return self._ready()[0]
+
+    def ready_metrics(self) -> Metrics:
+        return self._ready()[1]
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.settings.served_model_names:
             message = f"The model {name!r} is not served here. Use {self.model_name!r}."
             raise StatusError(404, message, "model_not_found", "model")
 
-    async def generate(self, replies: Sequence[Reply]) -> AsyncGenerator[tuple[int, Piece]]:
-        """Each reply's index and next piece, as they come. Closing it cancels their jobs."""
+    def check_health(self) -> None:
+        """Raises the reason why a request would not be served now."""
+        if self.is_draining:
+            raise shutting_down()
+        self._ready()
+        if outage := self.engine.outage:
+            raise StatusError(503, outage.message, f"engine_{outage.state}")
+        self._check_room(503)
+
+    @contextmanager
+    def open_request(self) -> Iterator[None]:
+        self.open_requests += 1
+        try:
+            yield
+        finally:
+            self.open_requests -= 1
+            self._request_ended.set()
+
+    async def drain(self) -> None:
+        """Refuses new requests, and waits for the open ones."""
+        self.is_draining = True
+        while self.open_requests:
+            self._request_ended.clear()
+            await self._request_ended.wait()
+
+    @asynccontextmanager
+    async def generate(
+        self, replies: Sequence[Reply], record: Record
+    ) -> AsyncIterator[AsyncIterator[tuple[int, Piece]]]:
+        """Each reply's index and next piece, as they come. Leaving the block cancels their jobs."""
+        self._check_room(429)
+        if self.settings.log_prompts:
+            self._log_prompts(replies, record)
+        timing = Timing(self.ready_metrics(), replies, record.arrived)
+        try:
+            with self.engine.submit([reply.job for reply in replies]) as updates:
+                async with aclosing(self._pieces(replies, updates.get, timing)) as pieces:
+                    yield pieces
+        finally:
+            record.notes[:0] = timing.close()
+
+    async def _pieces(
+        self, replies: Sequence[Reply], next_update: Callable[[], Awaitable[Update]], timing: Timing
+    ) -> AsyncGenerator[tuple[int, Piece]]:
         open_replies = {reply.job.id: index for index, reply in enumerate(replies)}
-        with self.engine.submit([reply.job for reply in replies]) as updates:
-            while open_replies:
-                update = await updates.get()
-                if (index := open_replies.get(update.id)) is None:
-                    continue  # already on its way when a stop string ended the reply
-                piece = replies[index].add(update)
-                if piece.finish_reason:
-                    del open_replies[update.id]
-                    self.engine.cancel(update.id)
-                yield index, piece
+        while open_replies:
+            update = await next_update()
+            if (index := open_replies.get(update.id)) is None:
+                continue  # already on its way when a stop string ended the reply
+            timing.update(index, update)
+            if update.error and self.is_draining and self.engine.outage:
+                raise shutting_down()
+            piece = replies[index].add(update)
+            if piece.finish_reason:
+                del open_replies[update.id]
+                self.engine.cancel(update.id)
+                timing.finish(index, piece.finish_reason)
+            yield index, piece
+
+    def _ready(self) -> tuple[Frontend, Metrics]:
+        if self._loaded is None:
+            raise StatusError(503, "The model is loading. Wait for /health.", "model_loading")
+        return self._loaded
+
+    def _check_room(self, status: int) -> None:
+        if self.engine.open_jobs >= self._most_jobs:
+            message = "The queue is full. Try again later, or raise --max-queued-requests."
+            raise StatusError(status, message, "queue_full")
+
+    def _log_prompts(self, replies: Sequence[Reply], record: Record) -> None:
+        token_bytes = self.ready_frontend().tokenizer.token_bytes
+        for prompt in prompts_of(replies):
+            text = b"".join(map(token_bytes, prompt)).decode(errors="replace")
+            _log.info("Request %s has the prompt %r", record.id, text)

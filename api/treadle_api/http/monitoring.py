@@ -1,0 +1,48 @@
+"""The routes that probes, Prometheus and the chat page poll."""
+
+from prometheus_client import generate_latest
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from treadle_api.http.delivery import json_response
+from treadle_api.http.service import Service
+from treadle_api.load import current_load
+
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4"
+
+
+def monitoring_routes(service: Service) -> list[Route]:
+    async def live(request: Request) -> Response:
+        return json_response({"status": "alive"})
+
+    async def health(request: Request) -> Response:
+        service.check_health()
+        return json_response({"status": "ready"})
+
+    async def status(request: Request) -> Response:
+        limits, chosen = service.ready_frontend().limits, service.engine.description
+        return json_response(
+            {
+                "model": service.model_name,
+                "backend": chosen and chosen.backend,
+                "device": chosen and chosen.device,
+                "tier": chosen and chosen.tier,
+                "format": chosen and chosen.weight_format,
+                "max_model_len": limits.max_model_len,
+                "tokens_per_second": round(service.throughput.tokens_per_second, 1),
+                **current_load(service.engine)._asdict(),
+            }
+        )
+
+    async def metrics(request: Request) -> Response:
+        registry = service.ready_metrics().registry
+        return Response(generate_latest(registry), media_type=_PROMETHEUS_TEXT)
+
+    return [
+        Route("/live", live),
+        Route("/health", health),
+        Route("/ping", health, methods=["GET", "POST"]),
+        Route("/status", status),
+        Route("/metrics", metrics),
+    ]

@@ -1,0 +1,86 @@
+"""Limits on a request's body: its size, and how slowly it may arrive."""
+
+import asyncio
+import math
+import time
+from contextlib import suppress
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from treadle_api.http.errors import StatusError
+
+_PATIENCE_SECONDS = 30.0
+_SLOWEST_BYTES_PER_SECOND = 1000
+# Closing a socket that has unread data resets it, which can destroy a refusal on its way.
+_LINGER_SECONDS = 2
+_LINGER_BYTES = 4_000_000
+
+
+class LimitUploads:
+    def __init__(self, app: ASGIApp, max_size: int, patience: float = _PATIENCE_SECONDS) -> None:
+        self._app = app
+        self._max_size = max_size
+        self._patience = patience
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        upload = _Upload(scope, receive, send, self._max_size, self._patience)
+        await self._app(scope, upload.receive, upload.send)
+
+
+class _Upload:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, max_size: int, patience: float
+    ) -> None:
+        self._receive, self._send = receive, send
+        self._max_size, self._patience = max_size, patience
+        length = Headers(scope=scope).get("content-length", "")
+        self._declared = float(length) if length.isdecimal() else 0
+        self._size = 0
+        self._is_complete = False
+        self._credit = patience  # seconds: waiting spends them, and bytes earn them back
+
+    async def receive(self) -> Message:
+        if self._is_complete:
+            return await self._receive()
+        self._check_size(self._declared)
+        start = time.monotonic()
+        try:
+            async with asyncio.timeout(self._credit):
+                message = await self._next()
+        except TimeoutError:
+            text = "The request's body stalled or came too slowly. Send it again."
+            raise StatusError(408, text, "upload_timeout") from None
+        earned = len(message.get("body", b"")) / _SLOWEST_BYTES_PER_SECOND
+        self._credit = min(self._patience, self._credit - (time.monotonic() - start) + earned)
+        self._check_size(self._size)
+        return message
+
+    async def send(self, message: Message) -> None:
+        if self._is_complete or message["type"] != "http.response.body" or message.get("more_body"):
+            return await self._send(message)
+        await self._send({**message, "more_body": True})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                await self._discard(self._size + _LINGER_BYTES)
+        # Hypercorn cannot end a response while its queue of unread chunks is full.
+        discarding = asyncio.create_task(self._discard(math.inf))
+        try:
+            return await self._send({"type": "http.response.body"})
+        finally:
+            discarding.cancel()
+
+    async def _next(self) -> Message:
+        message = await self._receive()
+        self._size += len(message.get("body", b""))
+        self._is_complete = not message.get("more_body")
+        return message
+
+    async def _discard(self, up_to: float) -> None:
+        while not self._is_complete and self._size < up_to:
+            await self._next()
+
+    def _check_size(self, size: float) -> None:
+        if size > self._max_size:
+            text = f"The body is over {self._max_size} bytes. Send less, or raise --max-body-size."
+            raise StatusError(413, text, "body_too_large")
