@@ -76,7 +76,10 @@ class Metrics:
         self.max_tokens = length("params_max_tokens", "The most tokens that a reply was allowed.")
         self.choices = histogram("request_params_n", "Choices in a request.", (1, 2, 5, 10, 20))
         ended = Counter(
-            "vllm:request_success", "Replies ended.", [*labels, "finished_reason"], registry=registry
+            "vllm:request_success",
+            "Replies ended.",
+            [*labels, "finished_reason"],
+            registry=registry,
         )
         self.ended = {
             reason: ended.labels(**labels, finished_reason=reason)

@@ -1,6 +1,7 @@
 """A real `treadle serve` process on loopback."""
 
 import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -14,6 +15,14 @@ import openai
 import psutil
 
 SERVE = [sys.executable, "-m", "treadle_api", "serve"]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
 
 
 @dataclass
@@ -34,10 +43,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments, command=SERVE):
+def serving(*arguments, command=SERVE, env=None):
     with tempfile.NamedTemporaryFile() as file:
         log = Path(file.name)
-        process = subprocess.Popen([*command, *map(str, arguments), "--port", "0"], stderr=file)
+        command = [*command, *map(str, arguments), "--port", "0"]
+        process = subprocess.Popen(command, stderr=file, env=env and {**os.environ, **env})
         try:
             deadline = time.monotonic() + 300
             while not (ready := re.search(r"Ready: .* at (\S+)/v1", log.read_text())):
@@ -47,4 +57,7 @@ def serving(*arguments, command=SERVE):
             yield Server(ready[1], process, log)
         finally:
             process.terminate()
-            process.wait(30)
+            try:
+                process.wait(60)
+            finally:
+                process.kill()

@@ -12,6 +12,7 @@ from treadle import TreadleError
 from treadle_api.http.access import Drain, RequireKey
 from treadle_api.http.delivery import error_response
 from treadle_api.http.monitoring import monitoring_routes
+from treadle_api.http.page import page_routes
 from treadle_api.http.request_log import RequestLog
 from treadle_api.http.root_path import RootPath
 from treadle_api.http.routes import api_routes
@@ -21,7 +22,7 @@ from treadle_api.http.uploads import LimitUploads
 
 def create_app(service: Service) -> ASGIApp:
     settings = service.settings
-    routes = [*api_routes(service), *monitoring_routes(service)]
+    routes = [*api_routes(service), *monitoring_routes(service), *page_routes()]
     guards = [Middleware(RequireKey, settings.api_keys)] if settings.api_keys else []
     failures = (TreadleError, HTTPException, ClientDisconnect, Exception)
     routed = Starlette(
@@ -47,7 +48,7 @@ def create_app(service: Service) -> ASGIApp:
         if scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
-            await (app if scope["type"] == "http" else routed)(scope, receive, send)
+            await (app if scope["type"] == "http" else routed.router)(scope, receive, send)
 
     return dispatch
 

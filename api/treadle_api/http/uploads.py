@@ -18,27 +18,24 @@ _LINGER_BYTES = 4_000_000
 
 
 class LimitUploads:
-    def __init__(self, app: ASGIApp, max_size: int, patience: float = _PATIENCE_SECONDS) -> None:
+    def __init__(self, app: ASGIApp, max_size: int) -> None:
         self._app = app
         self._max_size = max_size
-        self._patience = patience
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        upload = _Upload(scope, receive, send, self._max_size, self._patience)
+        upload = _Upload(scope, receive, send, self._max_size)
         await self._app(scope, upload.receive, upload.send)
 
 
 class _Upload:
-    def __init__(
-        self, scope: Scope, receive: Receive, send: Send, max_size: int, patience: float
-    ) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, max_size: int) -> None:
         self._receive, self._send = receive, send
-        self._max_size, self._patience = max_size, patience
+        self._max_size = max_size
         length = Headers(scope=scope).get("content-length", "")
         self._declared = float(length) if length.isdecimal() else 0
         self._size = 0
         self._is_complete = False
-        self._credit = patience  # seconds: waiting spends them, and bytes earn them back
+        self._credit = _PATIENCE_SECONDS  # seconds: waiting spends them, and bytes earn them back
 
     async def receive(self) -> Message:
         if self._is_complete:
@@ -52,7 +49,7 @@ class _Upload:
             text = "The request's body stalled or came too slowly. Send it again."
             raise StatusError(408, text, "upload_timeout") from None
         earned = len(message.get("body", b"")) / _SLOWEST_BYTES_PER_SECOND
-        self._credit = min(self._patience, self._credit - (time.monotonic() - start) + earned)
+        self._credit = min(_PATIENCE_SECONDS, self._credit - (time.monotonic() - start) + earned)
         self._check_size(self._size)
         return message
 
