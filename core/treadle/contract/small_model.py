@@ -6,17 +6,31 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from treadle.backend import UNIT_SIZE, WEIGHT_FORMATS, CacheSpec, Step
+from treadle.backend import (
+    UNIT_SIZE,
+    WEIGHT_FORMATS,
+    Activation,
+    CacheSpec,
+    Gated,
+    LayerNorm,
+    RmsNorm,
+    Rotary,
+    Step,
+)
 from treadle.contract.inputs import Pages, Random, Span, gather, indexes
 from treadle.contract.judging import require_form, unchanged
 from treadle.contract.weights import encode
 from treadle.host.kernels import Kernels
 from treadle.interpreter import Interpreter
-from treadle.models.decoder import Decoder, lay_out
+from treadle.models import names
+from treadle.models.decoder import Decoder, Layer, lay_out
 
 
-def _frequencies(head_size: int) -> tuple[float, ...]:
-    return tuple(10000 ** (-i / head_size) for i in range(0, head_size, 2))
+def _layers(head_size: int, *windows: int | None, turned: int | None = None) -> tuple[Layer, ...]:
+    size = turned or head_size
+    frequencies = tuple(10000 ** (-i / size) for i in range(0, size, 2))
+    rotary = Rotary(frequencies=frequencies, head_size=head_size, amplitude=1.1 if turned else 1)
+    return tuple(Layer(scale=head_size**-0.5, rotary=rotary, window=window) for window in windows)
 
 
 EVEN = Decoder(
@@ -28,9 +42,8 @@ EVEN = Decoder(
     kv_heads=2,
     head_size=16,
     epsilon=1e-6,
-    frequencies=_frequencies(16),
-    windows=(None, None),
-    tied_head=False,
+    layers=_layers(16, None, None),
+    activation=Gated(function="silu"),
     qkv_bias=True,
 )
 # No size is a multiple of a group or of a vector.
@@ -40,8 +53,7 @@ UNEVEN = replace(
     mlp_size=75,
     kv_heads=3,
     head_size=10,
-    frequencies=_frequencies(10),
-    windows=(40, None),
+    layers=_layers(10, 40, None),
     tied_head=True,
     output_bias=True,
     mlp_bias=True,
@@ -53,8 +65,38 @@ WIDE = replace(
     mlp_size=UNIT_SIZE,
     heads=UNIT_SIZE // 32,
     head_size=32,
-    frequencies=_frequencies(32),
-    windows=(None,),
+    layers=_layers(32, None),
+)
+# Each of these puts the ops in another order, which a backend that fuses them must respect.
+GEMMA_LIKE = replace(
+    EVEN,
+    names=names.GEMMA3,
+    layers=_layers(16, 40, turned=12) + _layers(16, None),
+    activation=Gated(function="gelu_tanh"),
+    tied_head=True,
+    embedding_scale=4,
+    score_cap=2,
+    logit_cap=3,
+)
+GPT_LIKE = replace(
+    EVEN,
+    names=names.GPT2,
+    context=160,
+    kv_heads=6,
+    layers=(Layer(scale=0.25), Layer(scale=0.125)),
+    activation=Activation(function="gelu"),
+    output_bias=True,
+    mlp_bias=True,
+    has_layer_norms=True,
+)
+OPT_LIKE = replace(
+    GPT_LIKE,
+    names=replace(names.OPT, final_norm=None, project_in="in", project_out="out"),
+    activation=Activation(function="relu"),
+    tied_head=True,
+    norms_first=False,
+    embedding_size=64,
+    position_offset=2,
 )
 LENGTHS = (150, 40, 3)
 
@@ -70,11 +112,12 @@ class SmallModel:
         self, kernels: Kernels, decoder: Decoder, format: str, cache_dtype: str, compiled: bool
     ) -> None:
         layout, random, weights = lay_out(decoder), Random(), {}
+        gains = {op.weight for op in layout.program.ops if isinstance(op, RmsNorm | LayerNorm)}
         for name, source in layout.weights.items():
             # Large enough that a wrong rotation, mask or bias changes the result.
             values = random.normal(*source.shape) * min(0.15, 1.5 * decoder.hidden_size**-0.5)
             if values.dim() == 1:
-                weights[name] = values + ("norm" in name)
+                weights[name] = values + (name in gains)
             else:
                 # As the checkpoint loader does, this keeps eight bits for the vocabulary.
                 own = "sym_int8" if source.is_vocabulary and format == "sym_int4" else format

@@ -8,7 +8,7 @@ from torch import Tensor
 from treadle.backend import CacheSpec, Op, Program, Setup
 from treadle.contract.inputs import Span
 from treadle.contract.judging import require, require_close
-from treadle.contract.small_model import LENGTHS, SmallModel, usual_model
+from treadle.contract.small_model import LENGTHS, SmallModel
 from treadle.host.kernels import Kernels, open_kernels
 from treadle.host.plugin import load_plugin
 from treadle.models.decoder import Decoder
@@ -45,10 +45,10 @@ def unknown_op(kernels: Kernels, cache_dtype: str) -> None:
     require(step is None, "it compiled an op that it cannot know, and should have returned None")
 
 
-def invariance(alone: Kernels, crowd: Kernels, format: str, cache_dtype: str) -> None:
-    whole, chunked = (
-        SmallModel(k, usual_model(format), format, cache_dtype, True) for k in (alone, crowd)
-    )
+def invariance(
+    alone: Kernels, crowd: Kernels, decoder: Decoder, format: str, cache_dtype: str
+) -> None:
+    whole, chunked = (SmallModel(k, decoder, format, cache_dtype, True) for k in (alone, crowd))
     wanted = whole.run([Span(0, 0, 150)])
     for first, end in pairwise([0, 1, 2, 5, 11, 31, 32, 70, 127, 128, 129, 150]):
         got = chunked.run([Span(2, 0, 3), Span(0, first, end)])[3:]

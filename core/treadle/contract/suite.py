@@ -8,17 +8,27 @@ from treadle.backend import Device, Setup
 from treadle.config import EngineConfig
 from treadle.contract import attention, matmul, ops, sampler, step
 from treadle.contract.judging import ROUNDING, ContractError, explain
-from treadle.contract.small_model import EVEN, UNEVEN, WIDE, usual_model
+from treadle.contract.small_model import (
+    EVEN,
+    GEMMA_LIKE,
+    GPT_LIKE,
+    OPT_LIKE,
+    UNEVEN,
+    WIDE,
+    usual_model,
+)
 from treadle.contract.threads import one_torch_thread
 from treadle.errors import TreadleError
 from treadle.host.kernels import Kernels, open_kernels
 from treadle.host.plugin import Plugin
 from treadle.host.selection import device_names, load_plugins, usable_plugins
+from treadle.models.decoder import Decoder
 
 # More threads than the work divides among, and than most test machines have cores.
 _CROWD = 9
 _THREADS = 3
-_MODELS = {"even": EVEN, "uneven": UNEVEN, "wide": WIDE}
+_FAMILIES = {"like Gemma": GEMMA_LIKE, "like GPT-2": GPT_LIKE, "like OPT": OPT_LIKE}
+_MODELS = {"even": EVEN, "uneven": UNEVEN, "wide": WIDE, **_FAMILIES}
 
 
 @dataclass(frozen=True)
@@ -130,15 +140,16 @@ class _Target:
         for format in formats:
             # Every format runs in a model, but only two in every model: that would take long.
             thorough = format in (formats[0], "fp32")
-            usual = usual_model(format)
-            for decoder in (usual,) if usual is WIDE else (EVEN, UNEVEN) if thorough else (UNEVEN,):
+            usual, *others = _models_for(format, thorough)
+            for decoder in (usual, *others) if thorough else others:
                 case = {"decoder": decoder, "format": format, "cache_dtype": finest}
                 yield whole("float32", **case, dtype="float32")
-                if self._compiles and thorough:
+                if self._compiles and thorough and decoder in (usual, UNEVEN):
                     yield self._exact("step", step.against_the_interpreter, **case)
             case = {"format": format, "cache_dtype": cache_dtypes[0]}
             yield whole("auto", decoder=usual, **case, dtype="auto")
-            yield from self._invariant("step", step.invariance, **case)
+            for decoder in (usual, *others) if format == formats[0] else (usual,):
+                yield from self._invariant("step", step.invariance, decoder=decoder, **case)
         for cache_dtype in cache_dtypes[1:]:
             # As on the command line, where --dtype sets the cache's too.
             dtype = cache_dtype if cache_dtype in ROUNDING else "auto"
@@ -164,6 +175,12 @@ class _Target:
             body(self._opened(dtype, _THREADS), **case)
 
         return Check(self._name, _name(op, body, case), run)
+
+
+def _models_for(format: str, thorough: bool) -> list[Decoder]:
+    if usual_model(format) is WIDE:
+        return [WIDE]
+    return [EVEN, UNEVEN, *(_FAMILIES.values() if thorough else ())]
 
 
 def _finest(declared: Sequence[str], best: str) -> str:

@@ -1,24 +1,41 @@
-"""The decoder that Llama and its relatives share."""
+"""The decoder that all the families share."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from treadle.backend import (
+    Activation,
     Add,
     Attention,
     CacheWrite,
     Embed,
+    EmbedPositions,
     Gated,
+    LayerNorm,
     Linear,
     RmsNorm,
     Rotary,
+    Scale,
     SelectRows,
+    SoftCap,
     Split,
 )
 from treadle.models.layout import ModelLayout, ProgramBuilder
+from treadle.models.names import LLAMA, Names
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    scale: float  # of attention's scores
+    rotary: Rotary | None = None
+    window: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
+    """The defaults are Llama's."""
+
     vocab_size: int
     context: int
     hidden_size: int
@@ -27,62 +44,140 @@ class Decoder:
     kv_heads: int
     head_size: int
     epsilon: float
-    frequencies: tuple[float, ...]
-    windows: tuple[int | None, ...]  # one for each layer
-    tied_head: bool
+    layers: tuple[Layer, ...]
+    activation: Gated | Activation
+    tied_head: bool = False
+    names: Names = LLAMA
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+    has_layer_norms: bool = False  # rather than RMS norms
+    norms_first: bool = True  # or else after each residual sum
+    norm_shift: float = 0  # added to the stored gains
+    embedding_size: int | None = None  # where projections lead in and out of the hidden size
+    embedding_scale: float | None = None
+    position_offset: int = 0
+    score_cap: float | None = None
+    logit_cap: float | None = None
+    is_transposed: bool = False  # how the layers' matrices are stored
 
 
 def lay_out(model: Decoder) -> ModelLayout:
     op = ProgramBuilder()
-    hidden, layers = model.hidden_size, len(model.windows)
-    query_size, kv_size = model.heads * model.head_size, model.kv_heads * model.head_size
-    rotary = Rotary(frequencies=model.frequencies, head_size=model.head_size)
-
-    def norm(name: str) -> RmsNorm:
-        return RmsNorm(weight=op.weight({f"{name}.weight": (hidden,)}), epsilon=model.epsilon)
-
-    def linear(prefix: str, columns: int, bias: bool, **rows: int) -> Linear:
-        weights = {f"{prefix}.{name}.weight": (size, columns) for name, size in rows.items()}
-        biases = {f"{prefix}.{name}.bias": (size,) for name, size in rows.items()}
-        return Linear(weight=op.weight({**weights}), bias=op.weight({**biases}) if bias else None)
-
-    def vocabulary(name: str) -> str:
-        return op.weight({f"{name}.weight": (model.vocab_size, hidden)}, is_vocabulary=True)
-
-    embedding = vocabulary("model.embed_tokens")
-    x = op(Embed(weight=embedding))
-    for layer, window in enumerate(model.windows):
-        block = f"model.layers.{layer}"
-        attention, mlp = f"{block}.self_attn", f"{block}.mlp"
-
-        y = op(norm(f"{block}.input_layernorm"), x)
-        widths = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
-        y = op(linear(attention, hidden, model.qkv_bias, **widths), y)
-        queries, keys, values = op.emit(Split(widths=tuple(widths.values())), (y,), outputs=3)
-        op.emit(CacheWrite(layer=layer), (op(rotary, keys), values), outputs=0)
-        queries = op(rotary, queries)
-        y = op(Attention(layer=layer, scale=model.head_size**-0.5, window=window), queries)
-        if layer == layers - 1:
-            # Nothing after the last attention reaches the cache, so only wanted rows go on.
-            x, y = op(SelectRows(), x), op(SelectRows(), y)
-        x = op(Add(), x, op(linear(attention, query_size, model.output_bias, o_proj=hidden), y))
-
-        y = op(norm(f"{block}.post_attention_layernorm"), x)
-        widths = {"gate_proj": model.mlp_size, "up_proj": model.mlp_size}
-        y = op(Gated(function="silu"), op(linear(mlp, hidden, model.mlp_bias, **widths), y))
-        x = op(Add(), x, op(linear(mlp, model.mlp_size, model.mlp_bias, down_proj=hidden), y))
-
-    x = op(norm("model.norm"), x)
-    op(Linear(weight=embedding if model.tied_head else vocabulary("lm_head")), x)
+    _ForwardPass(model, op).run()
     return ModelLayout(
         program=op.program(),
         weights=op.weights,
         vocab_size=model.vocab_size,
         context=model.context,
-        layers=layers,
+        layers=len(model.layers),
         kv_heads=model.kv_heads,
         head_size=model.head_size,
     )
+
+
+class _ForwardPass:
+    def __init__(self, model: Decoder, op: ProgramBuilder) -> None:
+        self._model, self._names, self._op = model, model.names, op
+
+    def run(self) -> None:
+        model, names, op = self._model, self._names, self._op
+        top, hidden = names.prefix, model.hidden_size
+        vocabulary = model.vocab_size, model.embedding_size or hidden
+
+        embedding = self._table(top + names.embedding, *vocabulary)
+        x = op(Embed(weight=embedding))
+        if model.embedding_scale:
+            x = op(Scale(factor=model.embedding_scale), x)
+        if names.project_in:
+            x = self._linear(x, top, [names.project_in], [hidden], vocabulary[1])
+        if names.positions:
+            offset = model.position_offset
+            table = self._table(top + names.positions, model.context + offset, hidden)
+            x = op(Add(), x, op(EmbedPositions(weight=table, offset=offset)))
+
+        for index in range(len(model.layers)):
+            block = f"{top}{names.layers}.{index}."
+            # Nothing after the last attention reaches the cache, so only wanted rows go on.
+            is_last = index == len(model.layers) - 1
+            attention = partial(self._attention, block, index, is_last)
+            x = self._residual(x, block, names.attention_norm, attention, is_last)
+            x = self._residual(x, block, names.mlp_norm, partial(self._mlp, block))
+
+        x = self._norm(x, top, names.final_norm, hidden)
+        if names.project_out:
+            x = self._linear(x, top, [names.project_out], [vocabulary[1]], hidden)
+        head = embedding if model.tied_head else self._table(names.head, *vocabulary)
+        x = op(Linear(weight=head), x)
+        if model.logit_cap:
+            op(SoftCap(limit=model.logit_cap), x)
+
+    def _residual(
+        self, x: str, block: str, norm: str, branch: Callable[[str], str], selects: bool = False
+    ) -> str:
+        model, op = self._model, self._op
+        before, after = (norm, None) if model.norms_first else (None, norm)
+        y = self._norm(x, block, before, model.hidden_size)
+        if selects:
+            x = op(SelectRows(), x)
+        return self._norm(op(Add(), x, branch(y)), block, after, model.hidden_size)
+
+    def _attention(self, block: str, index: int, selects: bool, x: str) -> str:
+        model, names, op = self._model, self._names, self._op
+        layer, hidden, size = model.layers[index], model.hidden_size, model.head_size
+        widths = model.heads * size, model.kv_heads * size, model.kv_heads * size
+
+        x = self._linear(x, block, names.qkv, widths, hidden, model.qkv_bias)
+        queries, keys, values = op.emit(Split(widths=widths), (x,), outputs=3)
+        keys = self._norm(keys, block, names.key_norm, size)
+        keys = op(layer.rotary, keys) if layer.rotary else keys
+        op.emit(CacheWrite(layer=index), (keys, values), outputs=0)
+        queries = self._norm(queries, block, names.query_norm, size)
+        queries = op(layer.rotary, queries) if layer.rotary else queries
+        cap = model.score_cap
+        x = op(
+            Attention(layer=index, scale=layer.scale, window=layer.window, soft_cap=cap), queries
+        )
+        if selects:
+            x = op(SelectRows(), x)
+        x = self._linear(x, block, [names.output], [hidden], widths[0], model.output_bias)
+        return self._norm(x, block, names.output_norm, hidden)
+
+    def _mlp(self, block: str, x: str) -> str:
+        model, names, hidden = self._model, self._names, self._model.hidden_size
+        widths = [model.mlp_size] * (2 if isinstance(model.activation, Gated) else 1)
+        x = self._linear(x, block, names.up, widths, hidden, model.mlp_bias)
+        x = self._op(model.activation, x)
+        x = self._linear(x, block, [names.down], [hidden], model.mlp_size, model.mlp_bias)
+        return self._norm(x, block, names.down_norm, hidden)
+
+    def _norm(self, x: str, prefix: str, name: str | None, size: int) -> str:
+        model, op = self._model, self._op
+        if name is None:
+            return x
+        gain = op.weight({f"{prefix}{name}.weight": (size,)}, shift=model.norm_shift)
+        if not model.has_layer_norms:
+            return op(RmsNorm(weight=gain, epsilon=model.epsilon), x)
+        bias = op.weight({f"{prefix}{name}.bias": (size,)})
+        return op(LayerNorm(weight=gain, bias=bias, epsilon=model.epsilon), x)
+
+    def _linear(
+        self,
+        x: str,
+        prefix: str,
+        names: Sequence[str],
+        rows: Sequence[int],
+        columns: int,
+        has_bias: bool = False,
+    ) -> str:
+        op = self._op
+        parts = list(zip(names, rows if len(names) > 1 else [sum(rows)], strict=True))
+        weight = op.weight(
+            {f"{prefix}{name}.weight": (size, columns) for name, size in parts},
+            is_transposed=self._model.is_transposed,
+        )
+        bias = op.weight({f"{prefix}{n}.bias": (size,) for n, size in parts}) if has_bias else None
+        return op(Linear(weight=weight, bias=bias), x)
+
+    def _table(self, name: str, rows: int, columns: int) -> str:
+        return self._op.weight({f"{name}.weight": (rows, columns)}, is_vocabulary=True)

@@ -51,9 +51,15 @@ class ProgramBuilder:
         self._ops.append(replace(op, inputs=inputs, outputs=names))
         return names
 
-    def weight(self, parts: dict[str, tuple[int, ...]], is_vocabulary: bool = False) -> str:
+    def weight(
+        self,
+        parts: dict[str, tuple[int, ...]],
+        is_vocabulary: bool = False,
+        is_transposed: bool = False,
+        shift: float = 0,
+    ) -> str:
         name = "+".join(parts)
-        self.weights[name] = WeightSource(parts, is_vocabulary)
+        self.weights[name] = WeightSource(parts, is_vocabulary, is_transposed, shift)
         return name
 
     def program(self) -> Program:

@@ -1,33 +1,116 @@
 """Rotary frequencies, computed in float32 as the models were trained with them."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from treadle.errors import TreadleError
+from treadle.backend import Rotary
+from treadle.models.support import unsupported
+
+_log = logging.getLogger(__name__)
+_ORIGINAL = "original_max_position_embeddings"
+_KNOWN_SETTINGS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attention_factor"),
+    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "finetuned"),
+}
 
 
-def rotary_frequencies(settings: Mapping[str, Any], head_size: int) -> tuple[float, ...]:
-    if settings.get("partial_rotary_factor", 1) != 1:
-        raise TreadleError("The model's partial_rotary_factor is not supported. Use another model.")
-    exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-    frequencies = 1.0 / settings["rope_theta"] ** exponents
-    match kind := settings.get("rope_type", "default"):
+def read_rotary(
+    settings: Mapping[str, Any], head_size: int, context: int, max_model_len: int | None
+) -> tuple[Rotary, int]:
+    """The op, and the context that it serves, given the one that the config states."""
+    settings = {name: value for name, value in settings.items() if value is not None}
+    kind = settings.get("rope_type", "default")
+    if kind == "default":
+        kind = settings.get("type", kind)
+    size, amplitude = int(head_size * settings.get("partial_rotary_factor", 1)), 1.0
+    if size % 2 or not 0 < size <= head_size:
+        raise unsupported("number of rotary dimensions", size)
+    periods = settings["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+    match kind:
         case "default":
-            pass
+            if settings.get("factor", 1) != 1:
+                raise unsupported("rotary factor without a rope_type", settings["factor"])
+            frequencies = 1 / periods
         case "linear":
-            frequencies = frequencies / settings["factor"]
+            frequencies = 1 / periods / settings["factor"]
         case "llama3":
-            # Waves that turn often within the original context stay, and the slow ones stretch.
-            turns = frequencies * settings["original_max_position_embeddings"] / math.tau
-            low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-            kept = ((turns - low) / (high - low)).clamp(0, 1)
-            frequencies = (1 - kept) * frequencies / settings["factor"] + kept * frequencies
+            frequencies = _llama3(settings, 1 / periods)
+        case "yarn":
+            factor = settings.get("factor", context / settings[_ORIGINAL])
+            frequencies, amplitude = _yarn(settings, periods, factor), _yarn_gain(settings, factor)
+            # Models are told to add yarn to their config and to leave the stated context alone.
+            context = max(context, int(settings[_ORIGINAL] * factor))
+        case "longrope":
+            factor = max(1, settings.get("factor", context / settings[_ORIGINAL]))
+            amplitude = math.sqrt(1 + math.log(factor) / math.log(settings[_ORIGINAL]))
+            stretches, context = _longrope(settings, context, max_model_len)
+            frequencies = 1 / (torch.tensor(stretches, dtype=torch.float32) * periods)
         case _:
-            raise TreadleError(
-                f"The model's rotary scaling, {kind!r}, is not supported. "
-                "Use a model with none, or with linear or llama3."
-            )
-    return tuple(frequencies.tolist())
+            raise unsupported("rotary scaling", kind, "linear, llama3, yarn or longrope")
+    for name in sorted(settings.keys() - _KNOWN_SETTINGS):
+        raise unsupported(f"rotary setting {name}", settings[name])
+    if kind in ("yarn", "longrope"):
+        amplitude = float(settings.get("attention_factor", amplitude))
+    if not frequencies.isfinite().all():
+        raise ValueError("its rotary settings give frequencies that are not finite")
+    turns = tuple(frequencies.tolist())
+    return Rotary(frequencies=turns, head_size=head_size, amplitude=amplitude), context
+
+
+def _llama3(settings: Mapping[str, Any], frequencies: Tensor) -> Tensor:
+    """Waves that turn often within the original context stay, and the slow ones stretch."""
+    turns = frequencies * settings[_ORIGINAL] / math.tau
+    low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+    kept: Tensor = ((turns - low) / (high - low)).clamp(0, 1)
+    return (1 - kept) * frequencies / float(settings["factor"]) + kept * frequencies
+
+
+def _yarn(settings: Mapping[str, Any], periods: Tensor, factor: float) -> Tensor:
+    """The same idea, but the blend is linear in a wave's index."""
+
+    def index_of(turns: float) -> float:
+        period = settings[_ORIGINAL] / (turns * math.tau)
+        return len(periods) * math.log(period, settings["rope_theta"])
+
+    first, last = (
+        index_of(settings.get("beta_fast") or 32),
+        index_of(settings.get("beta_slow") or 1),
+    )
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(periods) - 1)
+    stretched = ((torch.arange(len(periods)) - first) / (last - first or 0.001)).clamp(0, 1)
+    return stretched / (factor * periods) + (1 - stretched) / periods
+
+
+def _yarn_gain(settings: Mapping[str, Any], factor: float) -> float:
+    growth = 0.1 * math.log(max(1, factor))
+    above, below = settings.get("mscale"), settings.get("mscale_all_dim")
+    return (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
+
+
+def _longrope(
+    settings: Mapping[str, Any], context: int, max_model_len: int | None
+) -> tuple[list[float], int]:
+    """Cached keys cannot change their factors as a sequence grows, so one set serves them all."""
+    original = settings[_ORIGINAL]
+    if min(max_model_len or 0, context) > original:
+        _log.warning(
+            "Rotary scaling: longrope's long factors for every request, as --max-model-len is "
+            "over %d. Shorter requests can get other answers than they would without it.",
+            original,
+        )
+        return settings["long_factor"], context
+    if context > original:
+        _log.info(
+            "Rotary scaling: longrope's short factors, which serve %d tokens. "
+            "A --max-model-len of up to %d takes the long ones.",
+            *(original, context),
+        )
+    return settings["short_factor"], min(original, context)
