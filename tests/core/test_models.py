@@ -1,4 +1,4 @@
-"""Families and checkpoints, against transformers."""
+"""Checkpoints through the Python API, against transformers."""
 
 import shutil
 
@@ -11,26 +11,12 @@ from tests.support import backends, models
 from treadle import LLM, SamplingParams, TreadleError
 from treadle.checkpoints.finding import find_model
 from treadle.checkpoints.loading import load_weights
-from treadle.checkpoints.safetensors_files import Checkpoint
+from treadle.checkpoints.opening import open_checkpoint
 from treadle.config import EngineConfig
 from treadle.engine.model import load_model
 from treadle.models.families import read_layout
 
 EXACT = {"load_in_low_bit": "fp32", "kv_cache_dtype": "float32"}
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-VARIANTS = {
-    "qwen2 in shards": ("qwen2", {"shard_size": "200KB", "rope_theta": 1e6}),
-    "qwen2 with a window": (
-        "qwen2",
-        {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
-    ),
-    "llama, tied": ("llama", {"tie_word_embeddings": True, "head_dim": 32}),
-    "llama, linear rotary": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
-    "llama 3": (
-        "llama",
-        {"rope_scaling": {"rope_type": "llama3", "original_max_position_embeddings": 64, **LLAMA3}},
-    ),
-}
 
 
 def assert_like_transformers(llm, model, prompt, new_tokens):
@@ -47,16 +33,15 @@ def assert_like_transformers(llm, model, prompt, new_tokens):
 
 
 @pytest.mark.parametrize("backend", ["cpu_native", "reference"])
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_small_random_models(tmp_path, backend, variant):
-    family, settings = VARIANTS[variant]
-    models.save_model(tmp_path, family, **settings)
+def test_a_small_random_model_in_shards(tmp_path, backend):
+    models.save_model(tmp_path, "qwen2", shard_size="200KB", rope_theta=1e6)
     llm = LLM(tmp_path, backend=backend, **EXACT)
     assert_like_transformers(llm, tmp_path, models.random_tokens(140), 12)
 
 
-def test_the_real_model_in_float32():
-    assert_like_transformers(LLM(models.SMOL, **EXACT), models.SMOL, models.PROSE, 24)
+@pytest.mark.parametrize("model", [models.SMOL, "openai-community/gpt2"])
+def test_a_real_model_in_float32(model):
+    assert_like_transformers(LLM(model, **EXACT), model, models.PROSE, 24)
 
 
 @pytest.mark.parametrize("tier", backends.tiers())
@@ -79,8 +64,6 @@ def copy(qwen, tmp_path):
     [
         ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel is not supported"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "is not supported"),
-        ({"hidden_act": "gelu"}, "hidden_act, 'gelu'"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "rotary scaling, 'yarn'"),
         ({"hidden_size": "wide"}, r"config\.json is not valid"),
         ({"intermediate_size": 128}, r"gate_proj.* \[160, 96\].* \[128, 96\]"),
         ({"num_hidden_layers": 3, "layer_types": None}, r"lack model\.layers\.2"),
@@ -112,7 +95,7 @@ def test_nan_in_a_weight_stops_the_start(copy, format):
 
 
 def test_sym_int4_keeps_the_embedding_and_head_in_int8(qwen):
-    checkpoint = Checkpoint(qwen)
+    checkpoint = open_checkpoint(qwen)
     sources = read_layout(qwen, checkpoint.names).weights
     weights = load_weights(checkpoint, sources, "sym_int4", backends.kernels("reference").weights)
     formats = {name: w.format for name, w in weights.items() if len(w.shape) == 2}

@@ -10,7 +10,7 @@ from tests.support import backends, models
 from treadle import LLM, SamplingParams
 from treadle.backend import Attention, CacheSpec, Op, Program
 from treadle.checkpoints.loading import load_weights
-from treadle.checkpoints.safetensors_files import Checkpoint
+from treadle.checkpoints.opening import open_checkpoint
 from treadle.config import FORMATS, EngineConfig
 from treadle.engine.model import load_model
 from treadle.interpreter import Interpreter
@@ -64,7 +64,7 @@ def test_a_trained_model_matches_transformers():
 
 @pytest.mark.parametrize("window", [None, 20])
 def test_compiled_and_eager_steps_continue_each_other(qwen, window):
-    kernels, checkpoint = backends.kernels("openvino", threads=2), Checkpoint(qwen)
+    kernels, checkpoint = backends.kernels("openvino", threads=2), open_checkpoint(qwen)
     layout = read_layout(qwen, checkpoint.names)
     ops = [replace(o, window=window) if isinstance(o, Attention) else o for o in layout.program.ops]
     spec = CacheSpec(layers=2, kv_heads=2, head_size=layout.head_size, dtype="float32")

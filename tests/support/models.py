@@ -1,5 +1,6 @@
 """Small random checkpoints, and transformers in float32 as the oracle."""
 
+import copy
 import json
 
 import tokenizers
@@ -25,26 +26,35 @@ PROSE = (
 )
 
 
-def save_model(folder, family, shard_size="1GB", **settings):
+def small_config(family, **settings):
+    sizes = {"intermediate_size": 160, "num_key_value_heads": 2}
     settings = {
         "vocab_size": VOCABULARY,
         "hidden_size": 96,
-        "intermediate_size": 160,
         "num_hidden_layers": 2,
         "num_attention_heads": 6,
-        "num_key_value_heads": 2,
         "max_position_embeddings": 1024,
         "bos_token_id": None,
+        "pad_token_id": None,
         "eos_token_id": END,
-        **settings,
+        **{"opt": {"ffn_dim": 160}, "gpt2": {}}.get(family, sizes),
+        **copy.deepcopy(settings),  # transformers edits the rotary settings
     }
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    return transformers.AutoConfig.for_model(family, **settings)
+
+
+def randomized(model):
     for name, parameter in model.named_parameters():
         # Large enough that a wrong rotary base, mask or bias changes the result.
-        parameter.data.normal_(mean=1 if "norm" in name else 0, std=0.15)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+        is_gain = ("norm" in name or ".ln_" in name) and name.endswith("weight")
+        parameter.data.normal_(mean=1 if is_gain else 0, std=0.15)
+    return model
+
+
+def save_model(folder, family, shard_size="1GB", **settings):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(small_config(family, **settings))
+    randomized(model).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return folder
 
