@@ -65,6 +65,7 @@ def script():
     ]
     config, stop = Config(), threading.Event()
     config.bind, config.graceful_timeout = [f"fd://{listener.detach()}"], 0.1
+    config.errorlog = None
     app = Starlette(routes=[Mount("/prefix", routes=routes)])
     serving = serve(app, config, shutdown_trigger=lambda: asyncio.to_thread(stop.wait))
     (thread := threading.Thread(target=asyncio.run, args=[serving])).start()
