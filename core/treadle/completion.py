@@ -20,3 +20,4 @@ class Completion:
     finish_reason: str  # "stop" or "length"
     logprobs: list[TokenLogprob]  # empty unless asked for
     prompt_logprobs: list[TokenLogprob]  # the same; from the prompt's second token on
+    reasoning: str = ""  # what a thinking model wrote in a chat before `text`

@@ -12,6 +12,7 @@ from treadle.engine.engine import Engine
 from treadle.engine.messages import Score
 from treadle.engine.model import load_model
 from treadle.sampling_params import SamplingParams
+from treadle.text.chat import Chat
 from treadle.text.frontend import Frontend
 from treadle.text.loading import open_tokenizer
 from treadle.text.reply import Piece, Reply
@@ -28,7 +29,7 @@ class LLM:
         folder = find_model(config)
         tokenizer = open_tokenizer(config, folder)
         self._engine = Engine(load_model(config, folder), config)
-        self._frontend = Frontend(folder, tokenizer, self._engine.model.limits)
+        self._frontend = Frontend(folder, tokenizer, self._engine.model.limits, config)
         self._lock = threading.Lock()
 
     def generate(
@@ -38,25 +39,25 @@ class LLM:
         prompts = _plain(prompts)
         is_one = isinstance(prompts, str) or any(isinstance(item, int) for item in prompts[:1])
         batch: Sequence[Any] = [prompts] if is_one else [_plain(p) for p in prompts]
-        return self._complete(batch, params or SamplingParams(), is_chat=False)
+        params = params or SamplingParams()
+        return self._complete([self._frontend.prepare(prompt, params) for prompt in batch])
 
     def chat(
-        self, messages: Conversation | Sequence[Conversation], params: SamplingParams | None = None
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
         """Answers one conversation or several: `n` completions each, in order."""
         is_one = any(isinstance(item, Mapping) for item in messages[:1])
         batch: Sequence[Any] = [messages] if is_one else messages
-        prompts = [self._frontend.tokenizer.encode_chat(conversation) for conversation in batch]
-        return self._complete(prompts, params or SamplingParams(), is_chat=True)
+        chats = [Chat(messages=each, template_kwargs=chat_template_kwargs or {}) for each in batch]
+        params = params or SamplingParams()
+        return self._complete([self._frontend.prepare_chat(chat, params) for chat in chats])
 
-    def _complete(
-        self, prompts: Sequence[Prompt], params: SamplingParams, is_chat: bool
-    ) -> list[Completion]:
-        replies = {
-            reply.job.id: reply
-            for prompt in prompts
-            for reply in self._frontend.prepare(prompt, params, is_chat)
-        }
+    def _complete(self, choices: Sequence[Sequence[Reply]]) -> list[Completion]:
+        replies = {reply.job.id: reply for each in choices for reply in each}
         wholes = {job_id: Piece() for job_id in replies}
         with self._lock:
             try:
@@ -81,7 +82,8 @@ def _plain(value: Any) -> Any:
 def _completion(reply: Reply, whole: Piece) -> Completion:
     prompt = reply.job.prompt
     return Completion(
-        text=whole.text,
+        text=whole.joined("text") if reply.is_chat else whole.text,
+        reasoning=whole.joined("reasoning"),
         token_ids=[token.id for token in whole.tokens],
         prompt_token_ids=list(prompt),
         finish_reason=whole.finish_reason or "length",

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from treadle.errors import InvalidRequestError
 
 MAX_CHOICES = 128
-MAX_TOP_LOGPROBS = 20
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 1024
 _LARGEST_COUNT = 2**31 - 1
 
 # name: (lowest, highest, whole numbers only)
@@ -23,9 +25,10 @@ _RANGES: dict[str, tuple[float, float, bool]] = {
     "frequency_penalty": (-2, 2, False),
     "repetition_penalty": (0.01, 100, False),
     "seed": (-(2**63), 2**64 - 1, True),
-    "logprobs": (0, MAX_TOP_LOGPROBS, True),
-    "prompt_logprobs": (0, MAX_TOP_LOGPROBS, True),
+    "logprobs": (0, _LARGEST_COUNT, True),
+    "prompt_logprobs": (0, _LARGEST_COUNT, True),
 }
+_SHAPES = {"json_schema": Mapping, "regex": str, "choice": Sequence, "grammar": str}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,10 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    json_schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("stop", "stop_token_ids", "logit_bias", *_RANGES):
@@ -60,8 +67,8 @@ class SamplingParams:
                 _check_range(name, value, lowest, highest, whole)
         for bias in self.logit_bias.values():
             _check_range("logit_bias", bias, -100, 100, whole=False)
-        if "" in self.stop_strings:
-            raise InvalidRequestError("stop holds an empty string. Remove it.", "stop")
+        self._check_stops()
+        self._check_shape()
         if self.min_tokens > (math.inf if self.max_tokens is None else self.max_tokens):
             raise InvalidRequestError(
                 f"min_tokens is {self.min_tokens}, above max_tokens ({self.max_tokens}). Lower it.",
@@ -71,6 +78,29 @@ class SamplingParams:
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+    def _check_stops(self) -> None:
+        stops = self.stop_strings
+        if "" in stops:
+            raise InvalidRequestError("stop holds an empty string. Remove it.", "stop")
+        if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+            raise InvalidRequestError(
+                f"stop takes up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_LENGTH} "
+                "characters. Shorten it.",
+                "stop",
+            )
+
+    def _check_shape(self) -> None:
+        given = [name for name in _SHAPES if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise InvalidRequestError(f"{' and '.join(given)} clash. Give only one.", given[1])
+        for name in given:
+            if not isinstance(getattr(self, name), kind := _SHAPES[name]):
+                raise InvalidRequestError(f"{name} must be a {kind.__name__}.", name)
+        if (choice := self.choice) is not None and (
+            isinstance(choice, str) or {isinstance(text, str) for text in choice} != {True}
+        ):
+            raise InvalidRequestError("choice must be a list of one or more strings.", "choice")
 
 
 def _check_range(name: str, value: object, lowest: float, highest: float, whole: bool) -> None:

@@ -8,7 +8,7 @@ from tests.support import models
 from treadle.config import EngineConfig
 from treadle.engine.messages import Job, Update
 from treadle.text.loading import open_tokenizer
-from treadle.text.reply import Reply
+from treadle.text.reply import Detokenizer, Reply
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def tokenizer(qwen):
 
 def stream(tokenizer, tokens, stops=(), size=1, starts_text=True, min_tokens=0):
     job = Job(id=0, prompt=[0], max_tokens=len(tokens), min_tokens=min_tokens)
-    reply, pieces = Reply(job, tokenizer, stops, starts_text), []
+    reply, pieces = Reply(job, Detokenizer(tokenizer, starts_text), stops), []
     for start in range(0, len(tokens), size):
         finish = "length" if start + size >= len(tokens) else None
         pieces.append(reply.add(Update(0, tokens[start : start + size], finish_reason=finish)).text)

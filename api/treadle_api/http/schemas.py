@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from treadle import InvalidRequestError, SamplingParams
-from treadle.sampling_params import MAX_TOP_LOGPROBS
 
 # These never change a reply.
 _IGNORED = {"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "store", "user"}
@@ -26,7 +25,7 @@ _SAMPLING_FIELDS = {
     *("n", "seed", "temperature", "top_k", "top_p", "min_p", "min_tokens", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop", "stop_token_ids"),
 }
-_LogprobCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_LogprobCount = Annotated[int, Field(ge=0, le=20)]
 _TokenCount = Annotated[int, Field(ge=0)]
 
 

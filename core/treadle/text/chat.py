@@ -7,6 +7,7 @@ from typing import Any
 from treadle.errors import InvalidRequestError
 from treadle.text.markup.formats import PLAIN, find_call_format, find_thinking
 from treadle.text.markup.parser import Markup
+from treadle.text.structured.checking import cannot_enforce
 from treadle.text.structured.grammar import Rules
 from treadle.text.structured.shapes import Shape, json_shape
 from treadle.text.tokenizer import Tokenizer
@@ -114,6 +115,8 @@ def reply_rules(chat: Chat, answer: Shape | None) -> Rules:
     for index, function in functions.items():
         schema = _ANY_OBJECT
         if chat.must_call or function.get("strict"):
-            schema = {**(function.get("parameters") or _NO_ARGUMENTS), **_ANY_OBJECT}
+            schema = {**_ANY_OBJECT, **(function.get("parameters") or _NO_ARGUMENTS)}
+        if schema["type"] != "object":
+            raise cannot_enforce(f"tools[{index}]", 'its parameters are not of the type "object"')
         calls[function["name"]] = json_shape(schema, f"tools[{index}]")
     return Rules(answer=answer, calls=calls, must_call=chat.must_call, one_call=chat.one_call)

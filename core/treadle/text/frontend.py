@@ -2,8 +2,9 @@
 
 import hashlib
 import itertools
-import secrets
-from collections.abc import Iterable, Sequence
+import random
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,11 +12,33 @@ from treadle.config import EngineConfig
 from treadle.engine.messages import Job, Limits
 from treadle.errors import InvalidRequestError
 from treadle.sampling_params import SamplingParams
+from treadle.text.chat import Chat, reply_markup, reply_rules, template_arguments
 from treadle.text.defaults import read_defaults
-from treadle.text.reply import Reply
+from treadle.text.markup.parser import Markup, Parser
+from treadle.text.reply import Detokenizer, Reply
+from treadle.text.structured.checking import GrammarChecker
+from treadle.text.structured.grammar import Rules, reply_grammar
+from treadle.text.structured.shapes import answer_shape
 from treadle.text.tokenizer import Tokenizer
 
 _Value = TypeVar("_Value")
+# For a text that is only to be counted or cut, and so need not fit in the context.
+MAX_TEXT_TOKENS = 1_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What the server offers beyond SamplingParams, under vLLM's names."""
+
+    add_special_tokens: bool | None = None  # None: for a text, and not for a chat
+    truncate_prompt_tokens: int | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    cache_salt: str | None = None
+    shape_field: str | None = None  # the request's name for its schema, regex, choices or grammar
+
+
+_PLAIN = Options()
 
 
 class Frontend:
@@ -26,32 +49,88 @@ class Frontend:
         self.limits = limits
         self._defaults = read_defaults(folder, tokenizer.eos_token_id)
         self._ids = itertools.count()
+        self._seeds = random.Random(config.seed if config else None)
+        self._checker = GrammarChecker()
 
     def prepare(
-        self, prompt: str | Sequence[int], params: SamplingParams, is_chat: bool = False
+        self,
+        prompt: str | Sequence[int],
+        params: SamplingParams,
+        options: Options = _PLAIN,
+        *,
+        is_chat: bool = False,
     ) -> list[Reply]:
         """One reply, each with its job, for each of the `n` choices."""
-        field = "messages" if is_chat else "prompt"
-        tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
+        if isinstance(prompt, str):
+            prompt = self.encode(prompt, options, is_for_model=True)
+        rules = Rules(answer=answer_shape(params, options.shape_field))
+        return self._replies(prompt, params, options, rules, Markup() if is_chat else None)
+
+    def prepare_chat(
+        self, chat: Chat, params: SamplingParams, options: Options = _PLAIN
+    ) -> list[Reply]:
+        text, tokens = self.encode_chat(chat, options, is_for_model=True)
+        rules = reply_rules(chat, answer_shape(params, options.shape_field))
+        markup = reply_markup(chat, self.tokenizer, text)
+        return self._replies(tokens, params, options, rules, markup)
+
+    def encode(self, text: str, options: Options, is_for_model: bool = False) -> list[int]:
+        self._refuse_if_hopeless(text, "prompt", options, is_for_model)
+        return self.tokenizer.encode(text, _given(options.add_special_tokens, True))
+
+    def encode_chat(
+        self, chat: Chat, options: Options, is_for_model: bool = False
+    ) -> tuple[str, list[int]]:
+        arguments = template_arguments(chat, self.tokenizer)
+        text = self.tokenizer.render_chat(chat.messages, **arguments)
+        self._refuse_if_hopeless(text, "messages", options, is_for_model)
+        if options.add_special_tokens:
+            return text, self.tokenizer.encode(text)
+        # Not from the text: some tokenizers read a marker in a message apart from the template's.
+        return text, self.tokenizer.encode_chat(chat.messages, **arguments)
+
+    def _refuse_if_hopeless(
+        self, text: str, field: str, options: Options, is_for_model: bool
+    ) -> None:
+        context = self.limits.max_model_len
+        must_fit = is_for_model and options.truncate_prompt_tokens is None
+        most = context if must_fit else max(context, MAX_TEXT_TOKENS)
+        if count := self.tokenizer.count_if_far_over(text, most):
+            limit = "The model's maximum context length" if must_fit else "The most that is read"
+            raise InvalidRequestError(
+                f"{limit} is {most} tokens, and {field} has more than {count}. Shorten it.",
+                field,
+                code="context_length_exceeded",
+            )
+
+    def _replies(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        options: Options,
+        rules: Rules,
+        markup: Markup | None,
+    ) -> list[Reply]:
+        field = "messages" if markup else "prompt"
+        tokens = self._truncated(prompt, params, options.truncate_prompt_tokens)
         if not tokens:
             raise InvalidRequestError(f"{field} is empty. Send at least one token.", field)
         max_tokens = self._max_tokens(len(tokens), params, field)
-        self._check_ids(tokens, field)
-        self._check_ids(params.logit_bias, "logit_bias")
-        self._check_ids(params.stop_token_ids, "stop_token_ids")
+        self.check_ids(tokens, field)
+        self.check_ids(params.logit_bias, "logit_bias")
+        self.check_ids(params.stop_token_ids, "stop_token_ids")
 
-        defaults = self._defaults
-        model_ends = () if params.ignore_eos else defaults.end_tokens
-        ends = {end for end in model_ends if 0 <= end < self.limits.vocab_size}
-        # Special tokens add no text, so a stop string that names one could never match it.
-        ends.update(params.stop_token_ids, self.tokenizer.special_ids(params.stop_strings))
-        if params.min_tokens and len(ends) == self.limits.vocab_size:
+        defaults, ends = self._defaults, self._end_tokens(params)
+        markers = self.tokenizer.marker_ids(markup.markers if markup else ())
+        grammar = reply_grammar(rules, markup or Markup(), markers, self._checker)
+        if grammar and (params.min_tokens or params.ignore_eos):
+            name = "min_tokens" if params.min_tokens else "ignore_eos"
             raise InvalidRequestError(
-                "stop_token_ids leaves no token with which to reach min_tokens. Shorten it.",
-                "stop_token_ids",
+                f"{name} cannot hold, since a grammar decides where this reply ends. Leave it out.",
+                name,
             )
         top_k = max(0, _given(params.top_k, defaults.top_k))
-        seed = _given(params.seed, secrets.randbits(64))
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         jobs = (
             Job(
                 id=next(self._ids),
@@ -59,7 +138,7 @@ class Frontend:
                 max_tokens=max_tokens,
                 seed=_choice_seed(seed, choice),
                 min_tokens=params.min_tokens,
-                end_tokens=sorted(ends),
+                end_tokens=ends,
                 # top_k 1 means greedy, even where the two best tokens tie.
                 temperature=0 if top_k == 1 else _given(params.temperature, defaults.temperature),
                 top_k=top_k,
@@ -71,15 +150,49 @@ class Frontend:
                 logit_bias=dict(params.logit_bias),
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs,
+                grammar=grammar,
+                cache_salt=options.cache_salt,
             )
             for choice in range(params.n)
         )
-        starts_text = is_chat or all(map(self.tokenizer.is_special, tokens))
-        return [Reply(job, self.tokenizer, params.stop_strings, starts_text) for job in jobs]
+        # A grammar counts a first space, so then it stays.
+        starts_text = not grammar and (bool(markup) or all(map(self.tokenizer.is_special, tokens)))
+        shown: Container[int] = set(markers.values())
+        if not options.skip_special_tokens:
+            shown = range(self.limits.vocab_size)
+        return [
+            Reply(
+                job,
+                Detokenizer(self.tokenizer, starts_text, shown),
+                params.stop_strings,
+                options.include_stop_str_in_output,
+                Parser(markup) if markup else None,
+            )
+            for job in jobs
+        ]
+
+    def _truncated(
+        self, prompt: Sequence[int], params: SamplingParams, keep: int | None
+    ) -> list[int]:
+        if keep == -1:
+            keep = max(1, self.limits.max_model_len - _reply_room(params))
+        return list(prompt[-keep:] if keep else prompt)
+
+    def _end_tokens(self, params: SamplingParams) -> list[int]:
+        model_ends = () if params.ignore_eos else self._defaults.end_tokens
+        ends = {end for end in model_ends if 0 <= end < self.limits.vocab_size}
+        # Special tokens add no text, so a stop string that names one could never match it.
+        ends.update(params.stop_token_ids, self.tokenizer.special_ids(set(params.stop_strings)))
+        if params.min_tokens and len(ends) == self.limits.vocab_size:
+            raise InvalidRequestError(
+                "stop_token_ids leaves no token with which to reach min_tokens. Shorten it.",
+                "stop_token_ids",
+            )
+        return sorted(ends)
 
     def _max_tokens(self, prompt_tokens: int, params: SamplingParams, field: str) -> int:
         context = self.limits.max_model_len
-        needed = _given(params.max_tokens, max(1, params.min_tokens))
+        needed = _reply_room(params)
         if prompt_tokens + needed > context:
             raise InvalidRequestError(
                 f"The model's maximum context length is {context} tokens, and this request needs "
@@ -91,13 +204,17 @@ class Frontend:
         usual = max(needed, self._defaults.max_new_tokens or context)
         return _given(params.max_tokens, min(usual, context - prompt_tokens))
 
-    def _check_ids(self, tokens: Iterable[int], field: str) -> None:
+    def check_ids(self, tokens: Iterable[int], field: str) -> None:
         size = self.limits.vocab_size
         for token in tokens:
             if not (isinstance(token, int) and 0 <= token < size):
                 raise InvalidRequestError(
                     f"{field} holds the token id {token!r}. Use ids from 0 to {size - 1}.", field
                 )
+
+
+def _reply_room(params: SamplingParams) -> int:
+    return _given(params.max_tokens, max(1, params.min_tokens))
 
 
 def _given(value: _Value | None, default: _Value) -> _Value:

@@ -1,11 +1,13 @@
 """Builds one reply's text from its tokens. A whole reply is its streamed pieces, joined."""
 
 import codecs
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from treadle.engine.messages import FinishReason, Job, Score, Update
 from treadle.errors import TreadleError
+from treadle.text.markup.parser import Parser, Part
 from treadle.text.tokenizer import Tokenizer
 
 
@@ -14,6 +16,7 @@ class Token:
     id: int
     offset: int  # in characters, from the start of its text
     score: Score | None
+    is_reasoning: bool = False
 
 
 @dataclass(slots=True)
@@ -22,9 +25,14 @@ class Piece:
     tokens: list[Token] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    parts: list[Part] = field(default_factory=list)  # a chat's text, taken apart
+
+    def joined(self, kind: str) -> str:
+        return "".join(part.text for part in self.parts if part.kind == kind)
 
     def extend(self, piece: "Piece") -> None:
         self.text += piece.text
+        self.parts += piece.parts
         self.tokens += piece.tokens
         self.prompt_scores += piece.prompt_scores
         self.finish_reason = piece.finish_reason
@@ -33,13 +41,16 @@ class Piece:
 class Detokenizer:
     """Gives each character once all its bytes have come."""
 
-    def __init__(self, tokenizer: Tokenizer, starts_text: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, starts_text: bool, shown: Container[int] = ()) -> None:
+        """Special tokens add no text, unless they are in `shown`."""
+        self._shown = shown
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._strip_space = starts_text and tokenizer.strips_first_space
 
     def add(self, token: int) -> str:
-        data = b"" if self._tokenizer.is_special(token) else self._tokenizer.token_bytes(token)
+        is_hidden = self._tokenizer.is_special(token) and token not in self._shown
+        data = b"" if is_hidden else self._tokenizer.token_bytes(token)
         if data and self._strip_space:
             data, self._strip_space = data.removeprefix(b" "), False
         return self._decoder.decode(data)
@@ -50,13 +61,25 @@ class Detokenizer:
 
 class Reply:
     def __init__(
-        self, job: Job, tokenizer: Tokenizer, stops: Sequence[str], starts_text: bool
+        self,
+        job: Job,
+        detokenizer: Detokenizer,
+        stops: Sequence[str] = (),
+        keeps_stop: bool = False,
+        parser: Parser | None = None,
     ) -> None:
         self.job = job
+        self.is_chat = parser is not None
         self.generated = 0
+        self.reasoning_tokens = 0
+        self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
-        self._detokenizer = Detokenizer(tokenizer, starts_text)
-        self._stops = stops
+        self.stop_reason: str | None = None  # the stop string that ended it
+        self._detokenizer = detokenizer
+        self._ends = () if keeps_stop else job.end_tokens
+        self._stops = sorted(stops)
+        self._keeps_stop = keeps_stop
+        self._parser = parser
         self._length = 0
         self._held = ""  # text that may turn out to begin a stop string
 
@@ -64,40 +87,56 @@ class Reply:
         """The new part of the reply. Once that has a finish_reason, cancel the job."""
         if update.error:
             raise TreadleError(update.error)
-        piece = Piece(prompt_scores=update.prompt_scores)
-        for index, token in enumerate(update.tokens):
+        if not self.generated:
+            self.cached_tokens = update.cached_tokens
+        piece, parser = Piece(prompt_scores=update.prompt_scores), self._parser
+        for index, token_id in enumerate(update.tokens):
             self.generated += 1
-            score = update.scores[index] if update.scores else None
-            piece.tokens.append(Token(token, self._length, score))
-            if token not in self.job.end_tokens:
-                self._take(self._detokenizer.add(token), piece)
+            token = Token(token_id, self._length, update.scores[index] if update.scores else None)
+            piece.tokens.append(token)
+            was_thinking = parser is not None and parser.is_thinking
+            if token_id not in self._ends:
+                self._take(self._detokenizer.add(token_id), piece)
+            if was_thinking or (parser and parser.is_thinking):
+                token.is_reasoning = True
+                self.reasoning_tokens += 1
             if piece.finish_reason:
                 break
         if update.finish_reason and not piece.finish_reason:
             self._take(self._detokenizer.finish(), piece)
-            piece.text += self._held
+            self._give(self._held, piece)
             piece.finish_reason = piece.finish_reason or update.finish_reason
+        if piece.finish_reason and parser:
+            piece.parts += parser.feed("", is_last=True)
         self.finish_reason = piece.finish_reason
         return piece
 
     def _take(self, new: str, piece: Piece) -> None:
         self._length += len(new)
-        text = self._held + new
+        if not self._stops:
+            return self._give(new, piece)
+        text, held = self._held + new, len(self._held)
         if self.generated > self.job.min_tokens:
             # What is held may contain a stop string that came too early to count.
-            found = (text.find(s, max(0, len(self._held) - len(s) + 1)) for s in self._stops)
-            if starts := [start for start in found if start >= 0]:
-                piece.text += text[: min(starts)]
-                piece.finish_reason, self._held = "stop", ""
-                return
+            found = ((text.find(stop, max(0, held - len(stop) + 1)), stop) for stop in self._stops)
+            if matches := [match for match in found if match[0] >= 0]:
+                start, stop = min(matches)
+                piece.finish_reason, self.stop_reason, self._held = "stop", stop, ""
+                return self._give(text[:start] + (stop if self._keeps_stop else ""), piece)
         safe = _start_of_possible_stop(text, self._stops)
-        piece.text += text[:safe]
         self._held = text[safe:]
+        return self._give(text[:safe], piece)
+
+    def _give(self, text: str, piece: Piece) -> None:
+        piece.text += text
+        if self._parser and text:
+            piece.parts += self._parser.feed(text)
 
 
-def _start_of_possible_stop(text: str, stops: Iterable[str]) -> int:
-    earliest = len(text)
-    for stop in stops:
-        starts = range(max(0, len(text) - len(stop) + 1), earliest)
-        earliest = next((start for start in starts if stop.startswith(text[start:])), earliest)
-    return earliest
+def _start_of_possible_stop(text: str, sorted_stops: Sequence[str]) -> int:
+    for start in range(len(text)):
+        tail = text[start:]
+        nearest = bisect_left(sorted_stops, tail + "\0")  # the first after the tail itself
+        if nearest < len(sorted_stops) and sorted_stops[nearest].startswith(tail):
+            return start
+    return len(text)

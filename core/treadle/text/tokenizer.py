@@ -1,13 +1,24 @@
 """A model's tokenizer and chat template."""
 
+import inspect
 import json
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from treadle.errors import InvalidRequestError, describe
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_CHUNK = 200_000  # characters
+
+
+@dataclass(frozen=True)
+class Template:
+    text: str
+
+    def reads(self, variable: str) -> bool:
+        return re.search(rf"\b{variable}\b", self.text) is not None
 
 
 class Tokenizer:
@@ -20,6 +31,10 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
+        self._added_ids = {token.content: i for i, token in self._added.items()}
+        self._special = frozenset(i for i, token in self._added.items() if token.special)
+        own_arguments = inspect.signature(loaded.apply_chat_template).parameters
+        self.reserved_arguments = {*own_arguments, "self", "conversations", "messages"}
         decoder = json.loads(self._backend.decoder.__getstate__()) if self._backend.decoder else {}
         steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
         self._byte_of = _byte_level_alphabet() if "ByteLevel" in steps else None
@@ -30,35 +45,72 @@ class Tokenizer:
         spaced = self.token_bytes(self._anchor).startswith(b" ")
         self.strips_first_space = spaced and self._backend.decode([self._anchor])[0] != " "
 
-    def encode(self, text: str) -> list[int]:
-        _check_unicode(text, "prompt")
-        return list(self._tokenizer(text, verbose=False)["input_ids"])
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        _check_unicode(text, "prompt")
+        encoded = self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
+        return list(encoded["input_ids"])
+
+    def count_if_far_over(self, text: str, most: int) -> int | None:
+        """A count that the text's tokens exceed, if that is over `most`.
+
+        Reading all of a huge text would take a minute and gigabytes. This stops early.
+        """
+        if len(text) <= max(_CHUNK, most):
+            return None
+        count = 0
+        for start in range(0, len(text), _CHUNK):
+            # A cut can split a word into more tokens, but not into this many.
+            count += len(self.encode(text[start : start + _CHUNK], False)) - 256
+            if count > most:
+                return count
+        return None
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._backend.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def chat_template(self, with_tools: bool = False) -> Template:
         if not self._tokenizer.chat_template:
             raise InvalidRequestError(
                 "This model has no chat template. Send it a plain prompt instead.", "messages"
             )
-        _check_unicode(json.dumps(messages, ensure_ascii=False, default=str), "messages")
         try:
-            return list(
-                self._tokenizer.apply_chat_template(
-                    list(messages),
-                    add_generation_prompt=True,
-                    return_dict=False,
-                    tokenizer_kwargs={"verbose": False},
-                )
-            )
+            return Template(self._tokenizer.get_chat_template(tools=[] if with_tools else None))
+        except ValueError as error:
+            raise _refusal(error) from error
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **arguments: Any) -> str:
+        text: str = self._apply_template(messages, tokenize=False, **arguments)
+        _check_unicode(text, "messages")
+        return text
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **arguments: Any) -> list[int]:
+        options = {"return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+        return list(self._apply_template(messages, **options, **arguments))
+
+    def _apply_template(self, messages: Sequence[Mapping[str, Any]], /, **arguments: Any) -> Any:
+        self.chat_template()
+        arguments.setdefault("add_generation_prompt", True)
+        try:
+            return self._tokenizer.apply_chat_template(list(messages), **arguments)
         except Exception as error:
-            raise InvalidRequestError(
-                f"The model's chat template refused these messages ({describe(error)}).", "messages"
-            ) from error
+            raise _refusal(error) from error
 
     def is_special(self, token: int) -> bool:
-        return token in self._added and self._added[token].special
+        return token in self._special
 
     def special_ids(self, names: Container[str]) -> set[int]:
-        return {i for i, token in self._added.items() if token.special and token.content in names}
+        return {i for i in self._special if self._added[i].content in names}
+
+    def marker_ids(self, markers: Iterable[str]) -> dict[str, int]:
+        """For those that are tokens of their own."""
+        return {name: self._added_ids[name] for name in markers if name in self._added_ids}
+
+    def token_name(self, token: int) -> str:
+        """As the vocabulary spells it."""
+        return self._backend.id_to_token(token) or ""
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""
@@ -87,6 +139,12 @@ class Tokenizer:
             return bytes.fromhex(match[1])
         before = self._backend.decode([self._anchor])
         return str(self._backend.decode([self._anchor, token]))[len(before) :].encode()
+
+
+def _refusal(error: Exception) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"The model's chat template refused these messages ({describe(error)}).", "messages"
+    )
 
 
 def _check_unicode(text: str, field: str) -> None:
