@@ -1,0 +1,31 @@
+"""Some of `treadle serve`'s flags, for the other commands that open a model."""
+
+import argparse
+import dataclasses
+
+from treadle.config import EngineConfig, parse_options
+from treadle_api.flags.own import own_flags
+
+
+def add_engine_flags(parser: argparse.ArgumentParser, *names: str) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub name, folder or GGUF file")
+    for flag in (flag for group in own_flags().values() for flag in group):
+        if flag.names[0] in names:
+            parser.add_argument(*flag.names, default=argparse.SUPPRESS, **flag.options)
+
+
+def engine_config(args: argparse.Namespace) -> EngineConfig:
+    names = (field.name for field in dataclasses.fields(EngineConfig))
+    options = parse_options(getattr(args, "backend_option", ()))
+    return EngineConfig(
+        backend_options=options, **{n: getattr(args, n) for n in names if n in args}
+    )
+
+
+def set_torch_threads(config: EngineConfig) -> None:
+    """By itself PyTorch takes every core, whatever the cgroup allows."""
+    import torch
+
+    from treadle.resources import choose_threads
+
+    torch.set_num_threads(config.threads or choose_threads()[0])

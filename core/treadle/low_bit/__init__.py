@@ -1,0 +1,1 @@
+"""Saves a model in a low-bit format, and measures what the format costs."""

@@ -1,0 +1,55 @@
+"""Integer codes at their true size, in planes that unpack with a shift and a mask.
+
+Saved folders depend on this layout for ever. docs/quantization.md specifies it.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from treadle.backend import WeightFormat
+
+
+def planes(traits: WeightFormat) -> dict[str, int]:
+    """The bits that each plane takes from a code, lowest first. Whole bytes need no planes."""
+    if traits.bits >= 8:
+        return {}
+    return {"codes": 4} if traits.bits == 4 else {"codes": 4, "high_bits": traits.bits - 4}
+
+
+def plane_bytes(columns: int, bits: int) -> int:
+    return -(-columns * bits // 8)
+
+
+def pack(codes: Tensor, traits: WeightFormat) -> dict[str, Tensor]:
+    packed, (rows, columns) = {}, codes.shape
+    rest = (codes - traits.least).view(torch.uint8)
+    for name, bits in planes(traits).items():
+        length = plane_bytes(columns, bits)
+        fields = functional.pad(rest & (2**bits - 1), (0, length * 8 // bits - columns))
+        packed[name] = rest.new_zeros(rows, length)
+        for index, field in enumerate(fields.split(length, dim=1)):
+            packed[name] |= field << index * bits
+        rest >>= bits
+    return packed
+
+
+def unpack(packed: Mapping[str, Tensor], traits: WeightFormat, columns: int) -> Tensor:
+    # NumPy, since it shifts bytes faster than PyTorch and wakes no threads.
+    codes, *high = (_fields(packed[name], bits, columns) for name, bits in planes(traits).items())
+    for fields in high:
+        codes += fields * 16
+    if traits.least:
+        codes += traits.least
+    return torch.from_numpy(codes)
+
+
+def _fields(plane: Tensor, bits: int, columns: int) -> NDArray[np.int8]:
+    data = plane.numpy()
+    fields = np.concatenate([data >> shift if shift else data for shift in range(0, 8, bits)], 1)
+    fields &= 2**bits - 1
+    return fields.view(np.int8)[:, :columns]

@@ -1,0 +1,96 @@
+"""Takes a passage through a program a few ops at a time, so that few weights need be in memory."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from treadle.backend import Attention, Batch, CacheSpec, CacheWrite, Linear, Op, Weight
+from treadle.checkpoints.checkpoint import Checkpoint
+from treadle.checkpoints.loading import read_values, read_weight
+from treadle.checkpoints.planning import checked
+from treadle.host.kernels import Kernels
+from treadle.interpreter import Interpreter
+from treadle.models.layout import ModelLayout, WeightSource
+from treadle.reference.attention import PagedCache, attention
+from treadle.reference.linear import CanonicalWeights, matmul
+from treadle.reference.sampler import draw_tokens
+
+Weights = Mapping[str, Weight | Tensor]
+
+_REFERENCE = Kernels(
+    weights=CanonicalWeights(),
+    matmul=matmul,
+    cache=PagedCache(),
+    attention=attention,
+    sampler=draw_tokens,
+    compile=lambda *_: None,
+)
+
+
+def stages(layout: ModelLayout) -> Iterator[Sequence[Op]]:
+    """The program, cut before each Linear."""
+    ops = layout.program.ops
+    cuts = [i for i, op in enumerate(ops) if isinstance(op, Linear)]
+    for start, end in zip([0, *cuts], [*cuts, len(ops)], strict=True):
+        yield ops[start:end]
+
+
+def read_originals(checkpoint: Checkpoint, layout: ModelLayout, ops: Sequence[Op]) -> Weights:
+    """The weights that these ops use, exactly as an unquantized checkpoint has them."""
+
+    def read(source: WeightSource) -> Weight | Tensor:
+        if len(source.shape) == 1:
+            return torch.cat(list(read_values(checkpoint, source)))
+        # The vocabulary's are by far the largest, so they are not widened.
+        stored = checked(checkpoint, source, next(iter(source.parts)))
+        return read_weight(checkpoint, source, stored.format if source.is_vocabulary else "fp32")
+
+    names = {getattr(op, key, None) for op in ops for key in ("weight", "bias")}
+    return {name: read(source) for name, source in layout.weights.items() if name in names}
+
+
+def quantized_formats(checkpoint: Checkpoint, layout: ModelLayout) -> set[str]:
+    """Those that the checkpoint already has. It also checks every weight's name and shape."""
+    parts = (checked(checkpoint, s, name) for s in layout.weights.values() for name in s.parts)
+    return {stored.format for stored in parts if stored.is_quantized}
+
+
+def whole_batch(tokens: Sequence[int], block_size: int) -> Batch:
+    """One sequence from its start, in the cache's first blocks, with logits for every token."""
+    positions = torch.arange(len(tokens), dtype=torch.int32)
+    return Batch(
+        tokens=torch.tensor(tokens, dtype=torch.int32),
+        positions=positions,
+        slots=positions,
+        starts=torch.tensor([0, len(tokens)], dtype=torch.int32),
+        block_tables=positions[None, : -(-len(tokens) // block_size)],
+        logit_rows=positions,
+    )
+
+
+class Passage:
+    """Some tokens on their way through a model, in float32."""
+
+    def __init__(self, layout: ModelLayout, tokens: Sequence[int]) -> None:
+        self._program = layout.program
+        self._last_reader = {name: op for op in layout.program.ops for name in op.inputs}
+        self._batch = whole_batch(tokens, PagedCache.block_size)
+        # No layer's keys are read again once the next has begun, so all share one layer's room.
+        spec = CacheSpec(
+            layers=1, kv_heads=layout.kv_heads, head_size=layout.head_size, dtype="float32"
+        )
+        self._cache = PagedCache().allocate(spec, self._batch.block_tables.shape[1])
+        self.values: dict[str, Tensor] = {}
+
+    def advance(self, ops: Sequence[Op], weights: Weights) -> None:
+        interpreter = Interpreter(_REFERENCE, self._program, weights, self._cache)
+        for op in ops:
+            inputs = [self.values[name] for name in op.inputs]
+            shared = replace(op, layer=0) if isinstance(op, Attention | CacheWrite) else op
+            results = interpreter.run_op(shared, inputs, self._batch)
+            self.values.update(zip(op.outputs, results, strict=True))
+            for name in set(op.inputs):
+                if self._last_reader[name] is op:
+                    del self.values[name]
