@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     config, settings, notes = understand(args, os.environ)
     if cpus := bound_cpus(os.environ):
         os.sched_setaffinity(0, cpus)
-    log_to_stderr()
+    log_to_stderr(settings.log_level)
     for note in notes:
         _log.info("%s", note)
 

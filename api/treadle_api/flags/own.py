@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle.config import CHOICES, EngineConfig
 from treadle.host.discovery import installed_backends
+from treadle.logs import LEVELS
 from treadle.text.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
 from treadle_api.backend_flags import BACKEND_OPTION
 from treadle_api.flags import values
@@ -14,7 +15,6 @@ from treadle_api.settings import ServerSettings
 _COUNT: dict[str, Any] = {"type": values.count, "metavar": "N"}
 _INTERVAL: dict[str, Any] = {"type": values.interval, "metavar": "SECONDS"}
 _FILE: dict[str, Any] = {"metavar": "FILE"}
-_LEVELS = ("debug", "info", "warning", "error")
 
 
 def own_flags() -> dict[str, list[Flag]]:
@@ -132,7 +132,7 @@ def _logs() -> list[Flag]:
     off: dict[str, Any] = {"action": "store_false"}
     quiet = "--disable-log-requests --disable-uvicorn-access-log"
     return [
-        _flag("--log-level", "the least that is logged", choices=_LEVELS, metavar="LEVEL"),
+        _flag("--log-level", "the least that is logged", choices=LEVELS, metavar="LEVEL"),
         _flag(quiet, "no line for each request", dest="log_requests", **off),
         _flag("--disable-log-stats", "no periodic throughput line", dest="log_stats", **off),
         _flag("--log-prompts", "log what users send", action="store_true"),
