@@ -71,6 +71,7 @@ def test_the_emulated_build_has_every_tier(request):
         "amx",
         "avx512_bf16",
         "avx512",
+        "avx512_bw",
         "avx_vnni",
         "avx2",
         "neon",

@@ -37,7 +37,7 @@ Floats multiply(Runtime& runtime, Format format, int tokens) {
   const PackedWeight weight(runtime, format, kRows, kColumns, sources[int(format)],
                             format <= Format::kInt8 ? scales.data() : nullptr);
   Floats x = random_floats(tokens * kColumns, 2), out(tokens * kRows / 2);
-  linear(runtime, matrix(x, kColumns), weight, {{}, true, {}}, matrix(out, kRows / 2));
+  linear(runtime, matrix(x, kColumns), weight, {{}, Function::kSilu, {}}, matrix(out, kRows / 2));
   return out;
 }
 
@@ -52,7 +52,7 @@ Floats attend(Runtime& runtime, CacheType type, int tokens) {
   const int32_t starts[] = {0, tokens};
   const Sequences sequences{Indexes(counting).last(tokens), starts,
                             Indexes(counting).first(cache.blocks), cache.blocks};
-  paged_attention(runtime, cache, {0, 0.2f, 0}, sequences, matrix(queries, kSize),
+  paged_attention(runtime, cache, {0, 0.2f, 0, 0}, sequences, matrix(queries, kSize),
                   matrix(out, kSize));
   return out;
 }

@@ -15,6 +15,11 @@ struct MatmulKernel {
   void (*multiply)(const void* panel, int groups, const void* prepared, int tokens, float* out);
 };
 
+// By Format. A tier that builds on another leaves empty the ones that it does no better.
+struct Matmuls {
+  MatmulKernel of[kFormats];
+};
+
 // Activations that pass this many times the root mean square of their run of columns.
 constexpr float kOutlierRatio = 6;
 constexpr int kRunGroups = 64;
@@ -34,6 +39,7 @@ struct QueryRows {
   const int* positions;  // ascending
   int count;
   int window;
+  float soft_cap;  // 0 for none
   HeadLayout layout;
   const char* head;  // this head in block 0
   size_t block_stride;
@@ -45,10 +51,12 @@ struct CacheKernel {
   void (*attend)(const QueryRows&, int segment, float* partials);
 };
 
+enum class Function { kSilu, kGelu, kGeluTanh, kRelu };
+
 constexpr int kLogitRun = 64;
 
 struct KernelTable {
-  MatmulKernel matmul[kFormats];
+  Matmuls matmul;
   // Zeroes a run's outliers. The run is padded with zeros to whole groups.
   void (*take_outliers)(float* x, int count, Outliers&);
   // Adds their products with that run of a panel to out[kPanelRows].
@@ -56,8 +64,12 @@ struct KernelTable {
   CacheKernel cache[kCacheTypes];
   void (*merge_partials)(float* totals, const float* partials, int rows, int padded_size);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* out);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, float epsilon,
+                     int count, float* out);
   void (*rotate)(const float* x, const float* cos, const float* sin, int half, float* out);
-  void (*gated_silu)(const float* gate, const float* up, int count, float* out);
+  // function(x) * up, or function(x) if `up` is null.
+  void (*activate)(Function, const float* x, const float* up, int count, float* out);
+  void (*soft_cap)(const float* x, float limit, int count, float* out);
   // The largest of each kLogitRun logits. False if any logit is NaN.
   bool (*run_maxima)(const float* logits, int count, float* maxima);
   void (*weigh_logits)(const float* logits, int count, float top, float temperature, float* out);

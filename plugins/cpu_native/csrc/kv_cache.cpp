@@ -21,6 +21,8 @@ KvCache::KvCache(CacheType type, int layers, int heads, int head_size, int block
       layout(head_layout(type, head_size)) {
   require(layers > 0 && heads > 0 && blocks > 0, "a cache cannot be empty");
   require(blocks <= INT32_MAX / kBlockTokens, "the cache has more slots than int32 can number");
+  require(heads <= kLongestSide / head_size, "the cache has too many heads");
+  require(double(layers) * blocks * block_stride() < 0x1p62, "the cache is too large to address");
   data_ = allocate_pages(size_t(layers) * blocks * block_stride());
 }
 

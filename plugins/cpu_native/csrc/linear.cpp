@@ -11,7 +11,7 @@ class Linear {
   Linear(Runtime& runtime, const Matrix& x, const PackedWeight& weight, const AfterMatmul& after,
          const Matrix& out)
       : runtime_(runtime),
-        kernel_(runtime.kernels.matmul[int(weight.format)]),
+        kernel_(runtime.kernels.matmul.of[int(weight.format)]),
         x_(x),
         weight_(weight),
         after_(after),
@@ -62,9 +62,9 @@ class Linear {
   void multiply(int panel, int first_token, int tokens) const {
     alignas(kCacheLine) float sums[kMostTokens * kPanelRows], ups[kMostTokens * kPanelRows];
     product(panel, first_token, tokens, sums);
-    if (after_.gated_silu) {
+    if (after_.gate) {
       product(panel + weight_.panels() / 2, first_token, tokens, ups);
-      runtime_.kernels.gated_silu(sums, ups, tokens * kPanelRows, sums);
+      runtime_.kernels.activate(*after_.gate, sums, ups, tokens * kPanelRows, sums);
     }
     const int column = panel * kPanelRows, count = std::min(kPanelRows, out_.columns - column);
     for (int t = 0; t < tokens; t++) {
@@ -117,9 +117,8 @@ void linear(Runtime& runtime, const Matrix& x, const PackedWeight& weight, const
             const Matrix& out) {
   require_equal(x.columns, weight.columns, "matmul: the activations' width");
   require_equal(out.rows, x.rows, "matmul: the result's height");
-  require_equal(out.columns, weight.rows / (after.gated_silu ? 2 : 1),
-                "matmul: the result's width");
-  require(!after.gated_silu || weight.rows % (2 * kPanelRows) == 0, "matmul: uneven gated halves");
+  require_equal(out.columns, weight.rows / (after.gate ? 2 : 1), "matmul: the result's width");
+  require(!after.gate || weight.rows % (2 * kPanelRows) == 0, "matmul: uneven gated halves");
   if (!after.bias.empty()) require_equal(after.bias.size(), weight.rows, "matmul: the bias's size");
   if (after.residual.data) {
     require_equal(after.residual.rows, out.rows, "matmul: the residual's height");

@@ -1,6 +1,8 @@
 // Matmul over all threads, with the ops that follow it done while its result is still in cache.
 #pragma once
 
+#include <optional>
+
 #include "packed_weight.h"
 
 namespace treadle {
@@ -8,7 +10,7 @@ namespace treadle {
 // In this order.
 struct AfterMatmul {
   std::span<const float> bias;
-  bool gated_silu = false;  // needs each half of the weight to be whole panels
+  std::optional<Function> gate;  // needs each half of the weight to be whole panels
   Matrix residual;
 };
 

@@ -120,14 +120,16 @@ PackedWeight::PackedWeight(Runtime& runtime, Format format, int rows, int column
   });
 }
 
-void PackedWeight::read_rows(Runtime& runtime, Indexes indexes, const Matrix& out) const {
-  require_below(indexes, rows, "token ids");
+void PackedWeight::read_rows(Runtime& runtime, Indexes indexes, const Matrix& out, const char* what,
+                             int offset) const {
+  require_below(indexes, rows, what, offset);
   require_equal(out.rows, indexes.size(), "the number of embedding rows");
   require_equal(out.columns, columns, "the embedding's width");
   with_block_type(format, [&]<class Block>() {
     for_each_row(runtime, out.rows, columns, [&](int token) {
-      const auto* blocks = reinterpret_cast<const Block*>(panel(indexes[token] / kPanelRows));
-      const int row = indexes[token] % kPanelRows;
+      const auto* blocks =
+          reinterpret_cast<const Block*>(panel((indexes[token] + offset) / kPanelRows));
+      const int row = (indexes[token] + offset) % kPanelRows;
       for (int g = 0; g < groups(); g++) {
         float scale = 1;
         if constexpr (kScaled<Block>) scale = from_float16(blocks[g].scales[row]);

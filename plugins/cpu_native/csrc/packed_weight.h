@@ -18,8 +18,9 @@ class PackedWeight {
   int panels() const { return divide_up(rows, kPanelRows); }
   char* panel(int index) const { return data_.get() + index * panel_bytes_; }
 
-  // The embedding lookup.
-  void read_rows(Runtime&, Indexes, const Matrix& out) const;
+  // The embedding lookup, of row index + offset. `what` names the indexes in an error.
+  void read_rows(Runtime&, Indexes, const Matrix& out, const char* what = "token ids",
+                 int offset = 0) const;
 
  private:
   size_t panel_bytes_;

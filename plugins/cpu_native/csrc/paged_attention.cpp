@@ -114,6 +114,7 @@ class PagedAttention {
                          positions,
                          bundle.rows,
                          window_,
+                         settings_.soft_cap,
                          cache_.layout,
                          cache_.head(settings_.layer, 0, bundle.head),
                          cache_.block_stride(),
@@ -184,6 +185,8 @@ void check_sequences(const Sequences& sequences, const KvCache& cache, int token
 void paged_attention(Runtime& runtime, const KvCache& cache, const AttentionSettings& settings,
                      const Sequences& sequences, const Matrix& queries, const Matrix& out) {
   require_below({&settings.layer, 1}, cache.layers, "attention: the layer");
+  require(settings.window >= 0, "attention: the window cannot be negative");
+  require(settings.soft_cap >= 0, "attention: the soft cap cannot be negative");
   require(queries.columns > 0 && queries.columns % (cache.heads * cache.layout.head_size) == 0,
           "attention: the queries' width must be a multiple of the keys'");
   require_equal(out.rows, queries.rows, "attention: the result's height");

@@ -15,7 +15,8 @@ struct Sequences {
 struct AttentionSettings {
   int layer;
   float scale;
-  int window;  // 0 for none
+  int window;      // 0 for none
+  float soft_cap;  // 0 for none
 };
 
 void paged_attention(Runtime&, const KvCache&, const AttentionSettings&, const Sequences&,

@@ -15,7 +15,7 @@ namespace treadle {
 struct Runtime {
   Runtime(const std::string& tier, int threads) : kernels(usable_kernels(tier)), pool(threads) {}
 
-  const KernelTable& kernels;
+  const KernelTable kernels;
   ThreadPool pool;
   Arena weights;
   Scratch scratch;  // holds nothing from one op to the next
@@ -32,6 +32,9 @@ struct Matrix {
 
 using Indexes = std::span<const int32_t>;
 
+// No side of a matrix is longer, so that the sum of a few cannot overflow an int.
+constexpr int kLongestSide = 1 << 28;
+
 inline int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
 // Ops check every shape and index before they touch memory. Messages never hold tensor values.
@@ -45,10 +48,12 @@ inline void require_equal(int64_t got, int64_t wanted, const char* what) {
                               std::to_string(wanted));
 }
 
-inline void require_below(Indexes indexes, int64_t limit, const char* what) {
-  if (std::ranges::all_of(indexes, [&](int32_t i) { return 0 <= i && i < limit; })) return;
-  throw std::invalid_argument(std::string(what) + " must be from 0 to " +
-                              std::to_string(limit - 1));
+// Each index plus `offset` must be below the limit, and not negative.
+inline void require_below(Indexes indexes, int64_t limit, const char* what, int64_t offset = 0) {
+  const auto within = [&](int32_t i) { return 0 <= i + offset && i + offset < limit; };
+  if (std::ranges::all_of(indexes, within)) return;
+  throw std::invalid_argument(std::string(what) + " must be from " + std::to_string(-offset) +
+                              " to " + std::to_string(limit - offset - 1));
 }
 
 // Calls body(row) for each row, in tasks large enough to be worth handing to another thread.

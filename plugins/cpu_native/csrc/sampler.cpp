@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfloat>
 #include <cmath>
 #include <functional>
 #include <numeric>
@@ -113,8 +114,10 @@ int draw_token(const KernelTable& kernels, Floats logits, const Draw& draw) {
   if (narrowed) gather(logits, maxima, floor, ids, values);
   const Floats candidates = narrowed ? Floats(values) : logits;
 
+  // An infinite temperature would turn a banned token's weight into NaN.
+  const float temperature = std::min(draw.temperature, FLT_MAX);
   weights.resize(candidates.size());
-  kernels.weigh_logits(candidates.data(), candidates.size(), top, draw.temperature, weights.data());
+  kernels.weigh_logits(candidates.data(), candidates.size(), top, temperature, weights.data());
   const float cutoff = draw.top_p < 1 ? nucleus_cutoff(weights, draw.top_p) : 0;
   const int index = pick(weights, cutoff, draw.uniform);
   return narrowed && index >= 0 ? ids[index] : index;

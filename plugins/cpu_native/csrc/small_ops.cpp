@@ -10,47 +10,95 @@ void require_shape(const Matrix& matrix, int rows, int columns, const char* what
   require_equal(matrix.columns, columns, what);
 }
 
+// Calls body(row, first column, count). A row of logits is long enough to share between threads.
+template <class Body>
+void for_each_piece(Runtime& runtime, const Matrix& matrix, const Body& body) {
+  constexpr int kPiece = 8192;
+  const int pieces = divide_up(matrix.columns, kPiece);
+  for_each_row(runtime, matrix.rows * pieces, matrix.columns, [&](int index) {
+    const int at = index % pieces * kPiece;
+    body(index / pieces, at, std::min(kPiece, matrix.columns - at));
+  });
+}
+
 }  // namespace
 
 void rms_norm(Runtime& runtime, const Matrix& x, std::span<const float> weight, float epsilon,
               const Matrix& out) {
-  require_equal(weight.size(), x.columns, "norm: the weight's size");
+  const int run = weight.size();
+  require(run > 0 && x.columns % run == 0,
+          "norm: the width must be a multiple of the weight's size");
   require_shape(out, x.rows, x.columns, "norm: a side of the result");
   for_each_row(runtime, x.rows, x.columns, [&](int row) {
-    runtime.kernels.rms_norm(x.row(row), weight.data(), epsilon, x.columns, out.row(row));
+    for (int at = 0; at < x.columns; at += run) {
+      runtime.kernels.rms_norm(x.row(row) + at, weight.data(), epsilon, run, out.row(row) + at);
+    }
+  });
+}
+
+void layer_norm(Runtime& runtime, const Matrix& x, std::span<const float> weight,
+                std::span<const float> bias, float epsilon, const Matrix& out) {
+  require_equal(weight.size(), x.columns, "norm: the weight's size");
+  require_equal(bias.size(), x.columns, "norm: the bias's size");
+  require_shape(out, x.rows, x.columns, "norm: a side of the result");
+  for_each_row(runtime, x.rows, x.columns, [&](int row) {
+    runtime.kernels.layer_norm(x.row(row), weight.data(), bias.data(), epsilon, x.columns,
+                               out.row(row));
   });
 }
 
 void rotary_table(Runtime& runtime, Indexes positions, std::span<const float> frequencies,
-                  const Matrix& out) {
+                  float amplitude, const Matrix& out) {
   const int half = frequencies.size();
   require_shape(out, positions.size(), 2 * half, "rotary: a side of the table");
   for_each_row(runtime, out.rows, 8 * out.columns, [&](int row) {
     for (int i = 0; i < half; i++) {
       const float angle = positions[row] * frequencies[i];
-      out.row(row)[i] = std::cos(angle);
-      out.row(row)[half + i] = std::sin(angle);
+      out.row(row)[i] = std::cos(angle) * amplitude;
+      out.row(row)[half + i] = std::sin(angle) * amplitude;
     }
   });
 }
 
-void rotary(Runtime& runtime, const Matrix& x, const Matrix& table, const Matrix& out) {
+void rotary(Runtime& runtime, const Matrix& x, const Matrix& table, int head_size,
+            const Matrix& out) {
   const int half = table.columns / 2;
-  require(half > 0 && x.columns % (2 * half) == 0, "rotary: the input must be whole heads");
+  require(0 < half && 2 * half <= head_size, "rotary: the turned elements must fit in a head");
+  require(x.columns % head_size == 0, "rotary: the input must be whole heads");
   require_equal(table.rows, x.rows, "rotary: the table's height");
   require_shape(out, x.rows, x.columns, "rotary: a side of the result");
   for_each_row(runtime, x.rows, x.columns, [&](int row) {
-    for (int head = 0; head < x.columns; head += 2 * half) {
+    for (int head = 0; head < x.columns; head += head_size) {
       runtime.kernels.rotate(x.row(row) + head, table.row(row), table.row(row) + half, half,
                              out.row(row) + head);
+      std::copy_n(x.row(row) + head + 2 * half, head_size - 2 * half,
+                  out.row(row) + head + 2 * half);
     }
   });
 }
 
-void gated_silu(Runtime& runtime, const Matrix& x, const Matrix& out) {
-  require_shape(x, out.rows, 2 * out.columns, "gated SiLU: a side of the input");
-  for_each_row(runtime, x.rows, x.columns, [&](int row) {
-    runtime.kernels.gated_silu(x.row(row), x.row(row) + out.columns, out.columns, out.row(row));
+void activate(Runtime& runtime, Function function, bool gated, const Matrix& x, const Matrix& out) {
+  require_shape(x, out.rows, (gated ? 2 : 1) * out.columns, "activation: a side of the input");
+  for_each_piece(runtime, out, [&](int row, int at, int count) {
+    const float* values = x.row(row) + at;
+    runtime.kernels.activate(function, values, gated ? values + out.columns : nullptr, count,
+                             out.row(row) + at);
+  });
+}
+
+void soft_cap(Runtime& runtime, const Matrix& x, float limit, const Matrix& out) {
+  require(limit > 0, "soft cap: the limit must be positive");
+  require_shape(out, x.rows, x.columns, "soft cap: a side of the result");
+  for_each_piece(runtime, out, [&](int row, int at, int count) {
+    runtime.kernels.soft_cap(x.row(row) + at, limit, count, out.row(row) + at);
+  });
+}
+
+void scale(Runtime& runtime, const Matrix& x, float factor, const Matrix& out) {
+  require_shape(out, x.rows, x.columns, "scale: a side of the result");
+  for_each_piece(runtime, out, [&](int row, int at, int count) {
+    std::transform(x.row(row) + at, x.row(row) + at + count, out.row(row) + at,
+                   [factor](float value) { return value * factor; });
   });
 }
 
@@ -59,6 +107,27 @@ void add(Runtime& runtime, const Matrix& a, const Matrix& b, const Matrix& out) 
   require_shape(b, out.rows, out.columns, "add: a side of the second input");
   for_each_row(runtime, out.rows, out.columns, [&](int row) {
     std::transform(a.row(row), a.row(row) + a.columns, b.row(row), out.row(row), std::plus{});
+  });
+}
+
+void concat(Runtime& runtime, std::span<const Matrix> parts, const Matrix& out) {
+  int64_t columns = 0;
+  for (const Matrix& part : parts) {
+    require_equal(part.rows, out.rows, "concat: an input's height");
+    columns += part.columns;
+  }
+  require_equal(out.columns, columns, "concat: the result's width");
+  for_each_row(runtime, out.rows, out.columns, [&](int row) {
+    float* end = out.row(row);
+    for (const Matrix& part : parts) end = std::copy_n(part.row(row), part.columns, end);
+  });
+}
+
+void select_columns(Runtime& runtime, const Matrix& x, Indexes columns, const Matrix& out) {
+  require_below(columns, x.columns, "reorder: columns");
+  require_shape(out, x.rows, columns.size(), "reorder: a side of the result");
+  for_each_row(runtime, out.rows, out.columns, [&](int row) {
+    std::ranges::transform(columns, out.row(row), [from = x.row(row)](int i) { return from[i]; });
   });
 }
 

@@ -8,12 +8,14 @@ Matrix Frame::operator[](const Value& value) const {
           size_t(value.stride)};
 }
 
-void Step::append(std::initializer_list<Value> values, Op op) {
+void Step::append(const std::vector<Value>& values, Op op) {
   for (const Value& value : values) {
     if (value.buffer == kLogits) continue;
     require(value.buffer >= 0 && value.offset >= 0 && value.columns > 0 &&
-                value.columns <= value.stride - value.offset,
+                value.columns <= int64_t{value.stride} - value.offset &&
+                value.stride <= kLongestSide,
             "a value must lie within its buffer");
+    require(value.buffer < kMostBuffers, "a step has too many buffers");
     if (value.buffer >= int(buffers_.size())) buffers_.resize(value.buffer + 1);
     int& widest = buffers_[value.buffer].widest[value.selected];
     widest = std::max(widest, value.stride);

@@ -16,6 +16,7 @@ struct Value {
 };
 
 constexpr int kLogits = -1;
+constexpr int kMostBuffers = 1 << 16;
 
 // What an op sees while the step runs.
 struct Frame {
@@ -34,7 +35,7 @@ class Step {
   using Op = std::function<void(const Frame&)>;
 
   // `values` are all that the op reads or writes.
-  void append(std::initializer_list<Value> values, Op op);
+  void append(const std::vector<Value>& values, Op op);
   void run(Frame frame);
 
  private:

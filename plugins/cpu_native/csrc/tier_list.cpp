@@ -5,48 +5,61 @@
 
 namespace treadle {
 
-extern const KernelTable kAmxKernels, kAvx512Bf16Kernels, kAvx512Kernels, kAvxVnniKernels,
-    kAvx2Kernels, kNeonKernels, kPortableKernels;
+extern const KernelTable kAvx512BwKernels, kAvx2Kernels, kNeonKernels, kPortableKernels;
+extern const Matmuls kAmxMatmuls, kAvx512Bf16Matmuls, kAvx512Matmuls, kAvxVnniMatmuls;
+
+namespace {
+
+// A tier that differs from `base` only in some matmuls, and shares the rest of its code.
+[[maybe_unused]] Tier extended(Tier base, const char* name, const Matmuls& better, Features needs) {
+  base.name = name;
+  base.needs.merge(needs);
+  for (int format = 0; format < kFormats; format++) {
+    if (better.of[format].multiply) base.kernels.matmul.of[format] = better.of[format];
+  }
+  return base;
+}
+
+}  // namespace
 
 std::vector<Tier> built_tiers() {
-  [[maybe_unused]] const auto with = [](Features base, Features more) {
-    base.merge(more);
-    return base;
-  };
-  const Features avx2{"avx2", "fma", "f16c", "os_avx"};
-  const Features avx512 =
-      with(avx2, {"avx512f", "avx512dq", "avx512bw", "avx512vl", "avx512_vnni", "os_avx512"});
-  std::vector<Tier> tiers{
-#ifdef TREADLE_TIER_amx
-      {"amx", &kAmxKernels, with(avx512, {"amx_tile", "amx_int8", "amx_bf16", "os_amx"})},
-#endif
-#ifdef TREADLE_TIER_avx512_bf16
-      {"avx512_bf16", &kAvx512Bf16Kernels, with(avx512, {"avx512_bf16"})},
-#endif
-#ifdef TREADLE_TIER_avx512
-      {"avx512", &kAvx512Kernels, avx512},
-#endif
-#ifdef TREADLE_TIER_avx_vnni
-      {"avx_vnni", &kAvxVnniKernels, with(avx2, {"avx_vnni"})},
+  std::vector<Tier> tiers;
+  const auto add = [&](const Tier& tier) { return *tiers.insert(tiers.begin(), tier); };
+  add({"portable", kPortableKernels, {}});
+#ifdef TREADLE_TIER_neon
+  add({"neon", kNeonKernels, {"asimddp"}});
 #endif
 #ifdef TREADLE_TIER_avx2
-      {"avx2", &kAvx2Kernels, avx2},
+  [[maybe_unused]] const Tier avx2 = add({"avx2", kAvx2Kernels, {"avx2", "fma", "f16c", "os_avx"}});
 #endif
-#ifdef TREADLE_TIER_neon
-      {"neon", &kNeonKernels, {"asimddp"}},
+#ifdef TREADLE_TIER_avx_vnni
+  add(extended(avx2, "avx_vnni", kAvxVnniMatmuls, {"avx_vnni"}));
 #endif
-      {"portable", &kPortableKernels, {}},
-  };
+#ifdef TREADLE_TIER_avx512_bw
+  Features wide{"avx512f", "avx512dq", "avx512bw", "avx512vl", "os_avx512"};
+  wide.insert(avx2.needs.begin(), avx2.needs.end());
+  [[maybe_unused]] const Tier avx512_bw = add({"avx512_bw", kAvx512BwKernels, wide});
+#endif
+#ifdef TREADLE_TIER_avx512
+  [[maybe_unused]] const Tier avx512 =
+      add(extended(avx512_bw, "avx512", kAvx512Matmuls, {"avx512_vnni"}));
+#endif
+#ifdef TREADLE_TIER_avx512_bf16
+  add(extended(avx512, "avx512_bf16", kAvx512Bf16Matmuls, {"avx512_bf16"}));
+#endif
+#ifdef TREADLE_TIER_amx
+  add(extended(avx512, "amx", kAmxMatmuls, {"amx_tile", "amx_int8", "amx_bf16", "os_amx"}));
+#endif
 #ifdef TREADLE_EMULATION
   for (Tier& tier : tiers) tier.needs.clear();
 #endif
   return tiers;
 }
 
-const KernelTable& usable_kernels(const std::string& name) {
+KernelTable usable_kernels(const std::string& name) {
   for (const Tier& tier : built_tiers()) {
     if (tier.name == name && std::ranges::includes(detect_features(), tier.needs)) {
-      return *tier.kernels;
+      return tier.kernels;
     }
   }
   throw std::invalid_argument("the tier " + name + " cannot run on this CPU");

@@ -11,7 +11,7 @@ namespace treadle {
 
 struct Tier {
   std::string name;
-  const KernelTable* kernels;
+  KernelTable kernels;
   Features needs;
 };
 
@@ -19,6 +19,6 @@ struct Tier {
 std::vector<Tier> built_tiers();
 
 // Throws if the tier is not built, or cannot run here.
-const KernelTable& usable_kernels(const std::string& tier);
+KernelTable usable_kernels(const std::string& tier);
 
 }  // namespace treadle

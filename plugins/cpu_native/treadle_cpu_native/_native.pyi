@@ -20,6 +20,12 @@ class CacheType(enum.Enum):
     float32 = 2
     int8 = 3
 
+class Function(enum.Enum):
+    silu = 0
+    gelu = 1
+    gelu_tanh = 2
+    relu = 3
+
 class Runtime:
     def __init__(self, tier: str, threads: int) -> None: ...
 
@@ -48,6 +54,16 @@ class Value:
 
 class Step:
     def embed(self, weight: PackedWeight, out: Value, /) -> None: ...
+    def embed_positions(self, weight: PackedWeight, offset: int, out: Value, /) -> None: ...
+    def layer_norm(
+        self,
+        x: Value,
+        weight: Sequence[float],
+        bias: Sequence[float],
+        epsilon: float,
+        out: Value,
+        /,
+    ) -> None: ...
     def rms_norm(
         self, x: Value, weight: Sequence[float], epsilon: float, out: Value, /
     ) -> None: ...
@@ -56,17 +72,31 @@ class Step:
         x: Value,
         weight: PackedWeight,
         bias: Sequence[float],
-        gated: bool,
+        gate: Function | None,
         residual: Value | None,
         out: Value,
     ) -> None: ...
-    def rotary_table(self, frequencies: Sequence[float], out: Value, /) -> None: ...
-    def rotary(self, x: Value, table: Value, out: Value, /) -> None: ...
+    def rotary_table(
+        self, frequencies: Sequence[float], amplitude: float, out: Value, /
+    ) -> None: ...
+    def rotary(self, x: Value, table: Value, head_size: int, out: Value, /) -> None: ...
     def write_cache(self, cache: KvCache, layer: int, keys: Value, values: Value, /) -> None: ...
     def attention(
-        self, cache: KvCache, layer: int, scale: float, window: int, queries: Value, out: Value, /
+        self,
+        cache: KvCache,
+        layer: int,
+        scale: float,
+        window: int,
+        soft_cap: float,
+        queries: Value,
+        out: Value,
+        /,
     ) -> None: ...
-    def gated_silu(self, x: Value, out: Value, /) -> None: ...
+    def activate(self, function: Function, gated: bool, x: Value, out: Value, /) -> None: ...
+    def soft_cap(self, x: Value, limit: float, out: Value, /) -> None: ...
+    def scale(self, x: Value, factor: float, out: Value, /) -> None: ...
+    def concat(self, parts: Sequence[Value], out: Value, /) -> None: ...
+    def select_columns(self, x: Value, columns: Sequence[int], out: Value, /) -> None: ...
     def add(self, a: Value, b: Value, out: Value, /) -> None: ...
     def select_rows(self, x: Value, out: Value, /) -> None: ...
     def run(
@@ -95,6 +125,7 @@ def attention(
     layer: int,
     scale: float,
     window: int,
+    soft_cap: float,
     positions: Tensor,
     starts: Tensor,
     block_tables: Tensor,

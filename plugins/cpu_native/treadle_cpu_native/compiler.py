@@ -9,21 +9,29 @@ import torch
 from torch import Tensor
 
 from treadle.backend import (
+    Activation,
     Add,
     Attention,
     Batch,
     CacheWrite,
+    Concat,
     Embed,
+    EmbedPositions,
     Gated,
+    LayerNorm,
     Linear,
     Op,
     Program,
+    Reorder,
     RmsNorm,
     Rotary,
+    Scale,
     SelectRows,
+    SoftCap,
     Split,
 )
 from treadle_cpu_native import _native
+from treadle_cpu_native.kernels import attention_settings
 
 
 class CompiledStep:
@@ -69,7 +77,12 @@ class _Builder:
         self._logits_name = program.ops[-1].outputs[0]
         self._reads_left = Counter(name for op in program.ops for name in op.inputs)
         self._live: dict[str, _native.Value] = {}
-        self._rotary_tables: dict[tuple[float, ...], _native.Value] = {}
+        self._rotary_tables: dict[tuple[tuple[float, ...], float], _native.Value] = {}
+        # Logits are large, so the ops that only rescale them work in place.
+        self._in_logits = {self._logits_name}
+        for op in reversed(program.ops):
+            if isinstance(op, Scale | SoftCap) and op.outputs[0] in self._in_logits:
+                self._in_logits.update(name for name in op.inputs if self._reads_left[name] == 1)
 
     def logits(self) -> _native.Value:
         return self._live[self._logits_name]
@@ -79,16 +92,18 @@ class _Builder:
         weight, (product,) = self._weights[op.weight], op.outputs
         x = self._live[op.inputs[0]]
         fused: Op | None = None
-        gated, residual = False, None
+        gate, residual = None, None
         if following and product in following.inputs and self._reads_left[product] == 1:
             if isinstance(following, Gated) and weight.rows % (2 * _native.PANEL_ROWS) == 0:
-                fused, gated = following, True
+                fused, gate = following, _native.Function[following.function]
             elif isinstance(following, Add):
                 (other,) = set(following.inputs) - {product}
                 fused, residual = following, self._live[other]
-        out = self._define(fused or op, weight.rows // 2 if gated else weight.rows, x.selected)
+        out = self._define(
+            fused or op, weight.rows // 2 if gate is not None else weight.rows, x.selected
+        )
         bias = self._weights[op.bias].tolist() if op.bias else []
-        self.step.linear(x, weight, bias, gated, residual, out)
+        self.step.linear(x, weight, bias, gate, residual, out)
         self._release(op.inputs + (fused.inputs if fused else ()))
         return fused is not None
 
@@ -98,6 +113,13 @@ class _Builder:
             case Embed(weight=name), []:
                 weight = self._weights[name]
                 self.step.embed(weight, self._define(op, weight.columns, selected=False))
+            case EmbedPositions(weight=name, offset=offset), []:
+                weight = self._weights[name]
+                out = self._define(op, weight.columns, selected=False)
+                self.step.embed_positions(weight, offset, out)
+            case LayerNorm(weight=name, bias=bias, epsilon=epsilon), [x]:
+                gain, shift = self._weights[name].tolist(), self._weights[bias].tolist()
+                self.step.layer_norm(x, gain, shift, epsilon, self._like(op, x))
             case RmsNorm(weight=name, epsilon=epsilon), [x]:
                 self.step.rms_norm(x, self._weights[name].tolist(), epsilon, self._like(op, x))
             case Split(widths=widths), [x]:
@@ -105,14 +127,27 @@ class _Builder:
                 for name, width in zip(op.outputs, widths, strict=True):
                     self._live[name] = _native.Value(x.buffer, x.stride, offset, width, x.selected)
                     offset += width
-            case Rotary(frequencies=frequencies), [x]:
-                self.step.rotary(x, self._rotary_table(frequencies), self._like(op, x))
+            case Concat(), parts:
+                columns = sum(part.columns for part in parts)
+                self.step.concat(parts, self._define(op, columns, parts[0].selected))
+            case Reorder(columns=order), [x]:
+                self.step.select_columns(x, order, self._like(op, x))
+            case Rotary() as rotary, [x]:
+                self.step.rotary(x, self._rotary_table(rotary), rotary.head_size, self._like(op, x))
             case CacheWrite(layer=layer), [keys, values]:
                 self.step.write_cache(self._cache, layer, keys, values)
-            case Attention(layer=layer, scale=scale, window=window), [x]:
-                self.step.attention(self._cache, layer, scale, window or 0, x, self._like(op, x))
-            case Gated(function="silu"), [x]:
-                self.step.gated_silu(x, self._define(op, x.columns // 2, x.selected))
+            case Attention() as attention, [x]:
+                settings = attention_settings(attention)
+                self.step.attention(self._cache, *settings, x, self._like(op, x))
+            case Activation(function=function), [x]:
+                self.step.activate(_native.Function[function], False, x, self._like(op, x))
+            case Gated(function=function), [x]:
+                out = self._define(op, x.columns // 2, x.selected)
+                self.step.activate(_native.Function[function], True, x, out)
+            case Scale(factor=factor), [x]:
+                self.step.scale(x, factor, self._like(op, x))
+            case SoftCap(limit=limit), [x]:
+                self.step.soft_cap(x, limit, self._like(op, x))
             case Add(), [a, b]:
                 self.step.add(a, b, self._like(op, a))
             case SelectRows(), [x]:
@@ -122,20 +157,21 @@ class _Builder:
         self._release(op.inputs)
         return True
 
-    def _rotary_table(self, frequencies: tuple[float, ...]) -> _native.Value:
-        if frequencies not in self._rotary_tables:
-            width = 2 * len(frequencies)
+    def _rotary_table(self, op: Rotary) -> _native.Value:
+        key = op.frequencies, op.amplitude
+        if key not in self._rotary_tables:
+            width = 2 * len(op.frequencies)
             table = _native.Value(self._free_buffer(), width, 0, width, False)
-            self.step.rotary_table(frequencies, table)
-            self._rotary_tables[frequencies] = table
-        return self._rotary_tables[frequencies]
+            self.step.rotary_table(*key, table)
+            self._rotary_tables[key] = table
+        return self._rotary_tables[key]
 
     def _like(self, op: Op, x: _native.Value) -> _native.Value:
         return self._define(op, x.columns, x.selected)
 
     def _define(self, op: Op, columns: int, selected: bool) -> _native.Value:
         (name,) = op.outputs
-        buffer = _native.LOGITS if name == self._logits_name else self._free_buffer()
+        buffer = _native.LOGITS if name in self._in_logits else self._free_buffer()
         self._live[name] = _native.Value(buffer, columns, 0, columns, selected)
         return self._live[name]
 

@@ -52,12 +52,16 @@ def matmul(runtime: _native.Runtime, activations: Tensor, weight: _native.Packed
     return out
 
 
+def attention_settings(op: Attention) -> tuple[int, float, int, float]:
+    return op.layer, op.scale, op.window or 0, op.soft_cap or 0.0
+
+
 def attention(
     runtime: _native.Runtime, cache: _native.KvCache, op: Attention, queries: Tensor, batch: Batch
 ) -> Tensor:
     out = torch.empty_like(queries)
     sequences = (batch.positions, batch.starts, batch.block_tables)
-    _native.attention(runtime, cache, op.layer, op.scale, op.window or 0, *sequences, queries, out)
+    _native.attention(runtime, cache, *attention_settings(op), *sequences, queries, out)
     return out
 
 

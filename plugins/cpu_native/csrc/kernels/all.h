@@ -15,21 +15,32 @@ constexpr CacheKernel cache_kernel() {
   return {write_head<S, Type>, attend_segment<S, Type>};
 }
 
-// A tier with matrix instructions passes its own matmuls.
 template <class S>
-constexpr KernelTable kernel_table(MatmulKernel bf16 = dense_matmul<S, Bf16Block>(),
-                                   MatmulKernel int4 = quantized_matmul<S, Int4Block>(),
-                                   MatmulKernel int8 = quantized_matmul<S, Int8Block>()) {
+constexpr Matmuls integer_matmuls() {
+  return {{quantized_matmul<S, Int4Block>(), quantized_matmul<S, Int8Block>()}};
+}
+
+constexpr Matmuls with_matmul(Matmuls matmuls, Format format, MatmulKernel kernel) {
+  matmuls.of[int(format)] = kernel;
+  return matmuls;
+}
+
+template <class S>
+constexpr KernelTable kernel_table() {
   return {
-      .matmul = {int4, int8, bf16, dense_matmul<S, Fp32Block>()},
+      .matmul = with_matmul(
+          with_matmul(integer_matmuls<S>(), Format::kBf16, dense_matmul<S, Bf16Block>()),
+          Format::kFp32, dense_matmul<S, Fp32Block>()),
       .take_outliers = take_outliers<S>,
       .add_outliers = add_outliers<S>,
       .cache = {cache_kernel<S, CacheType::kFloat16>(), cache_kernel<S, CacheType::kBfloat16>(),
                 cache_kernel<S, CacheType::kFloat32>(), cache_kernel<S, CacheType::kInt8>()},
       .merge_partials = merge_partials<S>,
       .rms_norm = rms_norm<S>,
+      .layer_norm = layer_norm<S>,
       .rotate = rotate<S>,
-      .gated_silu = gated_silu<S>,
+      .activate = activate<S>,
+      .soft_cap = soft_cap<S>,
       .run_maxima = run_maxima<S>,
       .weigh_logits = weigh_logits<S>,
   };

@@ -2,6 +2,7 @@
 // in prefill and decode alike. A key that a row cannot see adds an exact zero.
 #pragma once
 
+#include "kernels/activations.h"
 #include "kernels/cache_elements.h"
 
 namespace treadle {
@@ -78,6 +79,7 @@ struct AttentionTile {
   void soften(int r, float* summary) {
     float* row = scores[r];
     const int first = first_seen(r), last = end_seen(r), padded = (end + kLanes - 1) & -kLanes;
+    if (rows.soft_cap > 0) soft_cap<S>(row + begin, rows.soft_cap, padded - begin, row + begin);
     // Overwritten, not added to: the unwritten slots of a block may hold NaN.
     for (int key = begin; key < lesser(first, padded); key++) row[key] = -kInfinity;
     for (int key = greater(last, begin); key < padded; key++) row[key] = -kInfinity;

@@ -24,6 +24,16 @@ TREADLE_INLINE typename S::Ints magnitude_bits(typename S::Floats x) {
 // What to multiply by so that `largest` becomes 127.
 TREADLE_INLINE float int8_factor(float largest) { return largest > 1e-30f ? 127 / largest : 0; }
 
+// The coefficients start at the constant term.
+template <class S, class... Rest>
+TREADLE_INLINE typename S::Floats polynomial(typename S::Floats x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return S::splat(first);
+  } else {
+    return S::fma(polynomial<S>(x, rest...), x, S::splat(first));
+  }
+}
+
 // exp(x) for x <= 0. It drops to 0 early, which keeps slow denormals out of later products.
 template <class S>
 TREADLE_INLINE typename S::Floats exp_negative(typename S::Floats x) {
@@ -33,10 +43,8 @@ TREADLE_INLINE typename S::Floats exp_negative(typename S::Floats x) {
   const Floats twos = shifted - kRounder;
   const Floats rest =
       S::fma(twos, S::splat(2.12194440e-4f), S::fma(twos, S::splat(-0.693359375f), x));
-  constexpr float kTaylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
-  Floats series = S::splat(1.f / 720);
-  TREADLE_UNROLL
-  for (const float term : kTaylor) series = S::fma(series, rest, S::splat(term));
+  const Floats series =
+      polynomial<S>(rest, 1.f, 1.f, 0.5f, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720);
   const Floats result = series * Floats((Words(shifted) + 127) << 23);
   return x < -60.f ? Floats{} : result;
 }

@@ -16,20 +16,22 @@ void rms_norm(const float* x, const float* weight, float epsilon, int count, flo
 }
 
 template <class S>
+void layer_norm(const float* x, const float* weight, const float* bias, float epsilon, int count,
+                float* out) {
+  typename S::Floats sums{};
+  for_each_vector<S>(count, [&](auto read, auto) { sums += read(x); });
+  const float mean = reduce(sums, plus) / count;
+  for_each_vector<S>(count, [&](auto read, auto write) { write(out, read(x) - mean); });
+  rms_norm<S>(out, weight, epsilon, count, out);
+  for_each_vector<S>(count, [&](auto read, auto write) { write(out, read(out) + read(bias)); });
+}
+
+template <class S>
 void rotate(const float* x, const float* cos, const float* sin, int half, float* out) {
   for_each_vector<S>(half, [&](auto read, auto write) {
     const auto left = read(x), right = read(x + half);
     write(out, left * read(cos) - right * read(sin));
     write(out + half, right * read(cos) + left * read(sin));
-  });
-}
-
-template <class S>
-void gated_silu(const float* gate, const float* up, int count, float* out) {
-  for_each_vector<S>(count, [&](auto read, auto write) {
-    const auto x = read(gate);
-    const auto small = exp_negative<S>(-typename S::Floats(magnitude_bits<S>(x)));
-    write(out, (x < 0 ? x * small : x) / (small + 1) * read(up));
   });
 }
 

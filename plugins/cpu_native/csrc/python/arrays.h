@@ -16,18 +16,25 @@ using FloatMatrix = Array<float, 2>;
 using IndexVector = Array<const int32_t, 1>;
 using IndexMatrix = Array<const int32_t, 2>;
 
+template <class A>
+int side(const A& array, int dimension) {
+  require(array.shape(dimension) <= kLongestSide, "an array is too large");
+  return array.shape(dimension);
+}
+
 inline Matrix matrix(const FloatMatrix& array) {
-  return {array.data(), int(array.shape(0)), int(array.shape(1)), array.shape(1)};
+  return {array.data(), side(array, 0), side(array, 1), array.shape(1)};
 }
 
 template <class A>
 Indexes indexes(const A& array) {
+  require(array.size() <= kLongestSide, "an array is too large");
   return {array.data(), array.size()};
 }
 
 inline Sequences sequences(const IndexVector& positions, const IndexVector& starts,
                            const IndexMatrix& block_tables) {
-  return {indexes(positions), indexes(starts), indexes(block_tables), int(block_tables.shape(1))};
+  return {indexes(positions), indexes(starts), indexes(block_tables), side(block_tables, 1)};
 }
 
 // For the length of a call: Python runs on, and the threads are ours.

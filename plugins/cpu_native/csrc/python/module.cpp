@@ -92,16 +92,16 @@ void bind_cache(nb::module_& module) {
       "slots"_a.noconvert());
   module.def(
       "attention",
-      [](Runtime& runtime, const KvCache& cache, int layer, float scale, int window,
+      [](Runtime& runtime, const KvCache& cache, int layer, float scale, int window, float soft_cap,
          IndexVector positions, IndexVector starts, IndexMatrix block_tables, FloatMatrix queries,
          FloatMatrix out) {
         const Working working(runtime);
-        paged_attention(runtime, cache, {layer, scale, window},
+        paged_attention(runtime, cache, {layer, scale, window, soft_cap},
                         sequences(positions, starts, block_tables), matrix(queries), matrix(out));
       },
-      "runtime"_a, "cache"_a, "layer"_a, "scale"_a, "window"_a, "positions"_a.noconvert(),
-      "starts"_a.noconvert(), "block_tables"_a.noconvert(), "queries"_a.noconvert(),
-      "out"_a.noconvert());
+      "runtime"_a, "cache"_a, "layer"_a, "scale"_a, "window"_a, "soft_cap"_a,
+      "positions"_a.noconvert(), "starts"_a.noconvert(), "block_tables"_a.noconvert(),
+      "queries"_a.noconvert(), "out"_a.noconvert());
 }
 
 void draw_tokens(Runtime& runtime, FloatMatrix logits, Array<const float, 1> temperature,

@@ -39,7 +39,7 @@ struct Int8Tile {
     if constexpr (!std::is_same_v<Block, Int4Block>) {
       if (tokens >= kTilesFrom) return run_tiles(blocks, groups, x, tokens, out, prefetcher);
     }
-    QuantizedTile<Avx512, kTokens>::run(blocks, groups, x, tokens, out, prefetcher);
+    QuantizedTile<Avx512Vnni, kTokens>::run(blocks, groups, x, tokens, out, prefetcher);
   }
 
   // Every group has its own scales, so the tiles multiply one while the vectors scale the last.
@@ -150,7 +150,6 @@ constexpr MatmulKernel kBf16{
 
 }  // namespace
 
-extern constexpr KernelTable kAmxKernels =
-    kernel_table<Avx512>(kBf16, kQuantized<Int4Block>, kQuantized<Int8Block>);
+extern constexpr Matmuls kAmxMatmuls = {{kQuantized<Int4Block>, kQuantized<Int8Block>, kBf16}};
 
 }  // namespace treadle

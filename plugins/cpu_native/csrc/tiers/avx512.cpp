@@ -3,6 +3,6 @@
 
 namespace treadle {
 
-extern constexpr KernelTable kAvx512Kernels = kernel_table<Avx512>();
+extern constexpr Matmuls kAvx512Matmuls = integer_matmuls<Avx512Vnni>();
 
 }  // namespace treadle

@@ -35,7 +35,9 @@ struct Avx512 : Generic<16> {
   static TREADLE_INLINE void store_float16(void* to, Floats value) {
     store(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
   }
+};
 
+struct Avx512Vnni : Avx512 {
   template <int Bias>
   static TREADLE_INLINE Ints dot(Ints sums, Ints codes, Ints x) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));

@@ -18,7 +18,7 @@ struct Bf16Products : Bf16Activations {
 
 }  // namespace
 
-extern constexpr KernelTable kAvx512Bf16Kernels =
-    kernel_table<Avx512>(dense_matmul<Avx512, Bf16Block, Bf16Products>());
+extern constexpr Matmuls kAvx512Bf16Matmuls =
+    with_matmul({}, Format::kBf16, dense_matmul<Avx512, Bf16Block, Bf16Products>());
 
 }  // namespace treadle

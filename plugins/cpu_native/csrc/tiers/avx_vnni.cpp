@@ -16,6 +16,6 @@ struct AvxVnni : Avx256 {
 
 }  // namespace
 
-extern constexpr KernelTable kAvxVnniKernels = kernel_table<AvxVnni>();
+extern constexpr Matmuls kAvxVnniMatmuls = integer_matmuls<AvxVnni>();
 
 }  // namespace treadle

@@ -16,5 +16,5 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 // Stops the compiler from reordering a chain of integer sums, which makes it spill them.
-#define TREADLE_KEEP_IN_REGISTER(vector) asm("" : "+x"(vector))
+#define TREADLE_KEEP_IN_REGISTER(vector) asm("" : "+v"(vector))
 #endif
