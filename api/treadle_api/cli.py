@@ -5,7 +5,13 @@ import sys
 from collections.abc import Sequence
 
 from treadle import TreadleError, __version__
-from treadle_api import contract_command, doctor_command, serve_command
+from treadle_api import (
+    contract_command,
+    doctor_command,
+    eval_command,
+    quantize_command,
+    serve_command,
+)
 from treadle_api.bench import command as bench_command
 from treadle_api.chat import command as chat_command
 from treadle_api.flags.flag import with_dashes
@@ -14,6 +20,8 @@ _INTERRUPTED = 130
 _COMMANDS = {
     "serve": (serve_command, "serve a model over HTTP"),
     "chat": (chat_command, "talk to a model in the terminal"),
+    "quantize": (quantize_command, "save a model in a low-bit format"),
+    "eval": (eval_command, "measure what a format costs in quality"),
     "bench": (bench_command, "measure a server's speed"),
     "doctor": (doctor_command, "show the machine and its backends"),
     "contract": (contract_command, "test a backend"),
