@@ -1,0 +1,1 @@
+"""GGUF files, read as if transformers had saved them."""
