@@ -1,5 +1,6 @@
 """Streams a checkpoint into a backend, one weight at a time."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,14 +16,21 @@ from treadle.checkpoints.quantize import quantize
 from treadle.errors import TreadleError
 from treadle.models.layout import WeightSource
 
+_log = logging.getLogger(__name__)
+
 
 def load_weights(
     checkpoint: Checkpoint, sources: Mapping[str, WeightSource], asked: str, loader: WeightLoader
 ) -> dict[str, Any]:
     """`asked` is the value of --load-in-low-bit."""
-    for source in sources.values():
-        for name in source.parts:
-            checked(checkpoint, source, name)
+    parts = [checked(checkpoint, s, name) for s in sources.values() for name in s.parts]
+    kept = sorted({part.format for part in parts if part.is_quantized})
+    if kept and asked not in ("auto", *kept):
+        _log.warning(
+            "The checkpoint is already quantized, and keeps its %s. --load-in-low-bit %s applies "
+            "only to the weights that it holds as floats.",
+            *(" and ".join(kept), asked),
+        )
     # A weight is briefly held twice. The largest go first, while there is most room.
     order = sorted(sources, key=lambda name: not sources[name].is_vocabulary)
     loaded: dict[str, Any] = {}

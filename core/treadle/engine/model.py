@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,10 @@ from treadle.checkpoints.loading import load_weights
 from treadle.checkpoints.opening import open_checkpoint
 from treadle.checkpoints.planning import bytes_by_format, separate_unlike_parts
 from treadle.config import EngineConfig, format_size
-from treadle.engine.cache_size import plan_cache
+from treadle.engine.cache_size import check_weights_fit, plan_cache
 from treadle.engine.messages import Limits
 from treadle.host.kernels import Kernels
-from treadle.host.selection import load_plugins
+from treadle.host.selection import device_names, load_plugins
 from treadle.host.start import start_backend
 from treadle.interpreter import Interpreter
 from treadle.models.families import read_layout
@@ -30,13 +31,17 @@ class Model:
     cache: Any
     blocks: int
     limits: Limits
+    backend: str
+    weight_format: str
+    cache_dtype: str
 
 
 def load_model(config: EngineConfig, folder: Path) -> Model:
-    checkpoint = open_checkpoint(folder)
+    checkpoint = open_checkpoint(folder, config.load_format)
     layout = read_layout(folder, checkpoint.names)
     layout = separate_unlike_parts(checkpoint, layout, config.load_in_low_bit)
-    sizes = bytes_by_format(checkpoint, layout.weights, config.load_in_low_bit)
+    sizes_as = partial(bytes_by_format, checkpoint, layout.weights)
+    sizes = sizes_as(config.load_in_low_bit)
     threads, why_threads = (
         (config.threads, "set by --threads") if config.threads else choose_threads()
     )
@@ -50,16 +55,18 @@ def load_model(config: EngineConfig, folder: Path) -> Model:
         head_size=layout.head_size,
         dtype=choice.cache_dtype,
     )
-    size = sum(sizes.values())
+    size, weight_format = sum(sizes.values()), " and ".join(sizes)
+    on_card = "cpu" not in device_names(device)
+    check_weights_fit(config, device.memory, on_card, sizes_as)
     block_size, block_bytes = kernels.cache.block_size, kernels.cache.block_bytes(spec)
-    plan = plan_cache(config, layout.context, device.memory, size, block_size, block_bytes)
+    plan = plan_cache(config, layout.context, device.memory, size, block_size, block_bytes, on_card)
 
     name = choice.plugin.name
     _log.info("Backend: %s on %s, tier %s (%s)", name, device.name, device.tier, choice.reason)
     _log.info("Threads: %d (%s)", threads, why_threads)
     _log.info(
         "Weights: %s, %s of the %s of free memory",
-        *(" and ".join(sizes), format_size(size), format_size(device.memory)),
+        *(weight_format, format_size(size), format_size(device.memory)),
     )
     _log.info(
         "KV cache: %s, %s for %d tokens (%s)",
@@ -77,4 +84,7 @@ def load_model(config: EngineConfig, folder: Path) -> Model:
         cache=cache,
         blocks=plan.blocks,
         limits=Limits(plan.context, layout.vocab_size),
+        backend=name,
+        weight_format=weight_format,
+        cache_dtype=spec.dtype,
     )

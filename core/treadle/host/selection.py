@@ -41,7 +41,8 @@ def rank_backends(
         if device.score > 0 or "auto" not in (config.backend, config.device)
     ]
     if not offers:
-        raise TreadleError("No backend offers a device. Name one with --backend and --device.")
+        why = _why_not(plugins, config.backend)
+        raise TreadleError(f"No backend offers a device.{why} Name one with --backend and --device.")
     demands: list[tuple[str, tuple[str, ...], Callable[[Device], Iterable[str]]]] = [
         ("--device", (config.device,), device_names),
         ("--cpu-isa", (config.cpu_isa,), lambda device: (device.tier,)),
@@ -58,8 +59,9 @@ def rank_backends(
         if offered.keys().isdisjoint(accepted):
             problems = (p for plugin in plugins for p in plugin.probe.unavailable)
             why = next((f": {p.reason}" for p in problems if p.tier == wanted), "")
+            more = _why_not(plugins, wanted.partition(":")[0]) if flag == "--device" else ""
             raise TreadleError(
-                f"{flag} {wanted} is not available here{why}. Use one of: {', '.join(offered)}."
+                f"{flag} {wanted} is not available here{why}.{more} Use one of: {', '.join(offered)}."
             )
         offers = [offer for offer in offers if set(accepted).intersection(offered_by(offer[1]))]
 
@@ -101,6 +103,11 @@ def usable_plugins(config: EngineConfig, plugins: Sequence[Plugin]) -> list[Plug
 def device_names(device: Device) -> tuple[str, str]:
     """What `--device` may call it: "xpu:0" or "xpu"."""
     return device.name, device.name.partition(":")[0]
+
+
+def _why_not(plugins: Sequence[Plugin], name: str) -> str:
+    problems = (p for plugin in plugins if plugin.name == name for p in plugin.probe.unavailable)
+    return "".join(f" For {name}: {p.reason}. {p.remedy}".rstrip() for p in problems)
 
 
 def _what_asks_for(format: str, config: EngineConfig) -> str:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from treadle.checkpoints.folder import read_json
+from treadle.checkpoints.folder import read_json, whole_numbers
 from treadle.errors import InvalidRequestError, TreadleError
 from treadle.sampling_params import SamplingParams
 
@@ -19,12 +20,31 @@ class Defaults:
     repetition_penalty: float = 1
 
 
+_FILE = "generation_config.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-def read_defaults(folder: Path, tokenizer_end: int | None) -> Defaults:
-    path = folder / "generation_config.json"
-    settings = read_json(path) if path.exists() else {}
+def read_defaults(
+    folder: Path, tokenizer_end: int | None, generation_config: str = "auto"
+) -> Defaults:
+    """`generation_config` is auto, vllm or a folder. The model's end tokens hold with each."""
+    own = [folder / _FILE] if (folder / _FILE).exists() else []
+    chosen = {"auto": own, "vllm": []}.get(generation_config)
+    if chosen is None:
+        chosen = [Path(generation_config).expanduser() / _FILE]
+        if not chosen[0].is_file():
+            raise TreadleError(
+                f"There is no {chosen[0]}. Give --generation-config auto, vllm or its folder."
+            )
+    ends = {end for path in {*own, *chosen} for end in _end_tokens(path)}
+    ends = ends or set(_end_tokens(folder / "config.json"))
+    # The tokenizer's too: a fine-tune's chat template often ends turns with no other.
+    ends.update([] if tokenizer_end is None else [tokenizer_end])
+    return Defaults(end_tokens=frozenset(ends), **(_sampling(chosen[0]) if chosen else {}))
+
+
+def _sampling(path: Path) -> dict[str, Any]:
+    settings = {name: whole_numbers(value) for name, value in read_json(path).items()}
     values = {name: settings[name] for name in _SAMPLING if settings.get(name) is not None}
     if settings.get("do_sample") is False:
         values["temperature"] = 0
@@ -32,16 +52,15 @@ def read_defaults(folder: Path, tokenizer_end: int | None) -> Defaults:
         SamplingParams(max_tokens=settings.get("max_new_tokens"), **values)
     except InvalidRequestError as error:
         raise TreadleError(f"In {path}, {error}") from None
+    return {"max_new_tokens": settings.get("max_new_tokens"), **values}
 
-    ends = settings.get("eos_token_id")
-    if ends is None:
-        ends = read_json(folder / "config.json").get("eos_token_id")
-    # The tokenizer's too: a fine-tune's chat template often ends turns with no other.
-    ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer_end]
-    if not all(end is None or isinstance(end, int) for end in ends):
+
+def _end_tokens(path: Path) -> list[int]:
+    settings = read_json(path)
+    if "eos_token_id" not in settings and isinstance(settings.get("text_config"), dict):
+        settings = settings["text_config"]
+    ends = whole_numbers(settings.get("eos_token_id"))
+    ends = [end for end in (ends if isinstance(ends, list) else [ends]) if end is not None]
+    if not all(isinstance(end, int) for end in ends):
         raise TreadleError(f"In {path}, eos_token_id must be a token id or a list of them.")
-    return Defaults(
-        end_tokens=frozenset(end for end in ends if end is not None),
-        max_new_tokens=settings.get("max_new_tokens"),
-        **values,
-    )
+    return ends

@@ -5,7 +5,6 @@ The gguf package's reader makes an array of each token, which takes many seconds
 
 import math
 import mmap
-import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from treadle.checkpoints.damage import unreadable
+from treadle.checkpoints.weight_files import all_parts
 from treadle.errors import TreadleError
 
 TENSOR_FORMATS = {
@@ -29,7 +29,6 @@ TENSOR_FORMATS = {
     "Q5_K": "q5_k",
     "Q6_K": "q6_k",
 }
-SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _TYPE_NAMES = {int(kind): kind.name for kind in GGMLQuantizationType}
 _STRUCT_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LENGTH = struct.Struct("<Q")
@@ -72,11 +71,10 @@ def read_header(path: Path) -> Header:
     header = _read_file(path)
     if header.metadata.get("split.count", 0) <= 1:
         return header
-    if not (match := SPLIT_NAME.fullmatch(path.name)):
+    if len(names := all_parts(path.name)) == 1:
         raise TreadleError(
             f"{path} is one part of a split model. Name the parts like model-00001-of-00002.gguf."
         )
-    names = (f"{match[1]}-{i + 1:05}-of-{match[3]}.gguf" for i in range(max(1, int(match[3]))))
     parts = [header if name == path.name else _read_file(path.with_name(name)) for name in names]
     tensors = {name: entry for part in parts for name, entry in part.tensors.items()}
     return Header(path, parts[0].metadata, tensors)
