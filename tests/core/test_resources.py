@@ -2,7 +2,7 @@ import pytest
 
 from treadle import TreadleError
 from treadle.config import EngineConfig, parse_size
-from treadle.engine.cache_size import plan_cache
+from treadle.engine.cache_size import check_weights_fit, plan_cache
 from treadle.resources import available_memory, choose_threads
 
 GB = 10**9
@@ -70,9 +70,10 @@ def test_memory_is_what_the_cgroup_leaves(machine, files):
     assert available_memory(machine(files)) == 4000
 
 
-def plan(memory, context=8192, **settings):
+def plan(memory, context=8192, on_card=False, **settings):
     """A gigabyte of weights, and a megabyte for each block of 32 tokens."""
-    result = plan_cache(EngineConfig(model="", **settings), context, memory, GB, 32, 10**6)
+    config = EngineConfig(model="", **settings)
+    result = plan_cache(config, context, memory, GB, 32, 10**6, on_card)
     return result.blocks, result.context
 
 
@@ -87,18 +88,47 @@ def test_the_cache_fits_the_model_and_the_memory():
 @pytest.mark.parametrize(
     ("memory", "settings", "message"),
     [
-        (GB // 2, {}, "weights take 1.0 GB"),
         (2 * GB, {"kv_cache_memory": "3GB"}, "weights leave 1.0 GB"),
         (9 * GB, {"kv_cache_memory": "10MB", "max_model_len": 999}, "holds 320 tokens"),
         (9 * GB, {"max_model_len": 9000}, "over the model's context of 8192"),
         (9 * GB, {"kv_cache_memory": "lots"}, "not a size"),
         (9 * GB, {"threads": 0}, "--threads must be from 1"),
-        (9 * GB, {"load_in_low_bit": "int3"}, "Use one of: sym_int4"),
+        (9 * GB, {"load_in_low_bit": "int3"}, "Use one of: auto, sym_int4"),
     ],
 )
 def test_settings_that_cannot_be_met_are_errors(memory, settings, message):
     with pytest.raises(TreadleError, match=message):
         plan(memory, **settings)
+
+
+def test_a_context_that_does_not_fit_is_shortened_unless_it_was_asked_for(caplog):
+    assert plan(3 * GB, context=48_000) == (1000, 32_000)
+    assert "The context is 32000 tokens, not the model's 48000" in caplog.text
+    assert plan(3 * GB, context=48_000, max_model_len=48_000) == (1500, 48_000)
+
+
+def test_on_a_card_the_cache_takes_what_its_share_leaves():
+    assert plan(10 * GB, on_card=True) == (8000, 8192)
+    assert plan(10 * GB, on_card=True, gpu_memory_utilization=0.5) == (4000, 8192)
+    assert plan(10 * GB, on_card=True, max_num_seqs=2) == (512, 8192)
+
+
+@pytest.mark.parametrize(
+    ("memory", "on_card", "message"),
+    [
+        (10 * GB, False, "16.0 GB as bf16.* 10.0 GB that is free. Use .* sym_int8, .* 8.5 GB"),
+        (9 * GB, True, "--gpu-memory-utilization.* sym_int4, which takes 4.5 GB"),
+        (4 * GB, False, "No format takes under 4.5 GB"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused_with_a_format_that_would(memory, on_card, message):
+    def sizes(format):
+        return {format: {"bf16": 16, "sym_int8": 8.5, "sym_int4": 4.5}[format] * GB}
+
+    config = EngineConfig(model="", load_in_low_bit="bf16")
+    check_weights_fit(config, 20 * GB, on_card, sizes)
+    with pytest.raises(TreadleError, match=message):
+        check_weights_fit(config, memory, on_card, sizes)
 
 
 def test_sizes():

@@ -11,6 +11,7 @@ from treadle.checkpoints.schemes import check_declared, read_scheme
 from treadle.checkpoints.weight_files import gguf_names, weight_names
 from treadle.config import EngineConfig
 from treadle.errors import TreadleError
+from treadle.low_bit.manifest import is_saved, read_entries
 from treadle.models.support import check_supported
 
 _log = logging.getLogger(__name__)
@@ -47,9 +48,12 @@ def find_model(config: EngineConfig) -> Path:
         return _gguf_model(config, place.fetch(names) / names[0])
     _check_is_whole_model(config.model, place.files)
     folder = place.fetch(_small(place.files))
+    saved = read_entries(folder) if is_saved(folder) else {}
     check_supported(folder)
     scheme = read_scheme(folder)
     check_declared(config.quantization, scheme.method if scheme else None)
+    if saved:
+        return place.fetch({entry.file for entry in saved.values()})
     return place.fetch(weight_names(folder, place.files, config.load_format))
 
 
@@ -85,7 +89,9 @@ def _small(names: Iterable[str]) -> list[str]:
 def _check_is_whole_model(model: str, files: list[str]) -> None:
     if "config.json" in files:
         if "adapter_config.json" in files:
-            _log.warning("The adapter in %s is not applied. If it should be, merge it first.", model)
+            _log.warning(
+                "The adapter in %s is not applied. If it should be, merge it first.", model
+            )
         return
     if "adapter_config.json" in files:
         raise TreadleError(
@@ -109,6 +115,8 @@ def _gguf_model(config: EngineConfig, path: Path) -> Path:
     from treadle.checkpoints.gguf.unfolding import unfold  # slow to import
 
     if path.suffix in (".json", ".safetensors", ".bin", ".pt", ".pth"):
-        raise TreadleError(f"{path} is a file, and not GGUF. Give the folder that holds config.json.")
+        raise TreadleError(
+            f"{path} is a file, and not GGUF. Give the folder that holds config.json."
+        )
     _check_gguf_is_wanted(config)
     return unfold(path, with_tokenizer=config.tokenizer in (None, config.model))

@@ -57,7 +57,9 @@ def _gptq(settings: Mapping[str, Any]) -> Scheme:
     for key in ("is_marlin_format", "rotation", "adapter"):
         _allow(settings, key, None, False, {})
     _allow(settings, "pack_dtype", None, "int32")
-    formats = [_allow(settings, k, None, "gptq", "gptq_v2") for k in ("checkpoint_format", "format")]
+    formats = [
+        _allow(settings, k, None, "gptq", "gptq_v2") for k in ("checkpoint_format", "format")
+    ]
     return Scheme(
         method="gptq",
         group_sizes=(_group_size(settings.get("group_size", -1)),),

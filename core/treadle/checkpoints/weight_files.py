@@ -27,7 +27,9 @@ def weight_names(folder: Path, present: Collection[str], load_format: str) -> li
                 return shards
     for kind in kinds:
         others = fnmatch.filter(present, _OTHER_NAMES[kind])
-        firsts = {all_parts(n)[0] for n in others if "/" not in n and not n.startswith(("adapter", "."))}
+        firsts = {
+            all_parts(n)[0] for n in others if "/" not in n and not n.startswith(("adapter", "."))
+        }
         if len(firsts) == 1:
             return all_parts(firsts.pop())
     raise TreadleError(

@@ -38,7 +38,7 @@ class Model:
 
 def load_model(config: EngineConfig, folder: Path) -> Model:
     checkpoint = open_checkpoint(folder, config.load_format)
-    layout = read_layout(folder, checkpoint.names)
+    layout = read_layout(folder, checkpoint.names, config.max_model_len)
     layout = separate_unlike_parts(checkpoint, layout, config.load_in_low_bit)
     sizes_as = partial(bytes_by_format, checkpoint, layout.weights)
     sizes = sizes_as(config.load_in_low_bit)

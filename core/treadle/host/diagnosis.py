@@ -18,7 +18,10 @@ from treadle.host.selection import load_plugins
 from treadle.host.start import start_backend
 from treadle.resources import available_memory, choose_threads
 
-_PACKAGES = ("treadle", "torch", "transformers", "numpy", "pluggy", "openvino")
+_PACKAGES = (
+    *("treadle", "torch", "transformers", "numpy", "pluggy", "openvino"),
+    *("intel-sycl-rt", "intel-extension-for-pytorch"),
+)
 # The starts of the names of features that matter to kernels, on x86 and on Arm.
 _FEATURES = ("avx", "amx", "fma", "f16c", "asimd", "sve", "i8mm", "bf16", "hybrid")
 

@@ -42,7 +42,9 @@ def rank_backends(
     ]
     if not offers:
         why = _why_not(plugins, config.backend)
-        raise TreadleError(f"No backend offers a device.{why} Name one with --backend and --device.")
+        raise TreadleError(
+            f"No backend offers a device.{why} Name one with --backend and --device."
+        )
     demands: list[tuple[str, tuple[str, ...], Callable[[Device], Iterable[str]]]] = [
         ("--device", (config.device,), device_names),
         ("--cpu-isa", (config.cpu_isa,), lambda device: (device.tier,)),
@@ -61,7 +63,8 @@ def rank_backends(
             why = next((f": {p.reason}" for p in problems if p.tier == wanted), "")
             more = _why_not(plugins, wanted.partition(":")[0]) if flag == "--device" else ""
             raise TreadleError(
-                f"{flag} {wanted} is not available here{why}.{more} Use one of: {', '.join(offered)}."
+                f"{flag} {wanted} is not available here{why}.{more} "
+                f"Use one of: {', '.join(offered)}."
             )
         offers = [offer for offer in offers if set(accepted).intersection(offered_by(offer[1]))]
 

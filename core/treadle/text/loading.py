@@ -36,7 +36,11 @@ def open_tokenizer(config: EngineConfig, folder: Path) -> Tokenizer:
         source = find_small_files(config.tokenizer, config)
     loaded = _load(source, read_config(folder) if source == folder else None)
     loaded.chat_template = (
-        given or loaded.chat_template or _kept_apart(source) or _kept_apart(folder) or _plain(loaded)
+        given
+        or loaded.chat_template
+        or _kept_apart(source)
+        or _kept_apart(folder)
+        or _plain(loaded)
     )
     _check_syntax(loaded, "of --chat-template" if given else f"in {source}")
     return Tokenizer(loaded)
@@ -100,7 +104,9 @@ def _given_template(value: str) -> str:
     if os.path.isfile(path := os.path.expanduser(value)):  # noqa: PTH111, PTH113 (never raise)
         value = read_text(Path(path))
     elif "{" not in value:
-        raise TreadleError(f"There is no file {value!r}. Give --chat-template a Jinja file or text.")
+        raise TreadleError(
+            f"There is no file {value!r}. Give --chat-template a Jinja file or text."
+        )
     if "{" not in value:
         raise TreadleError(f"{path} is not a Jinja template. Check --chat-template.")
     return value

@@ -95,7 +95,9 @@ class Vocabulary:
             )
         tokenizer.add_tokens(self._added_tokens())
         first = self._id("bos")
-        if first is not None and self._get("add_bos_token", kind == "llama" or split in _WHOLE_WORDS):
+        if first is not None and self._get(
+            "add_bos_token", kind == "llama" or split in _WHOLE_WORDS
+        ):
             start = {"id": "start", "ids": [first], "tokens": [self._tokens[first]]}
             tokenizer.post_processor = processors.TemplateProcessing(
                 single="start $A", pair="start $A $B", special_tokens=[start]
@@ -116,7 +118,9 @@ class Vocabulary:
     def _sentence_piece(self) -> Tokenizer:
         merges = _merges(self._tokens, self._types, self._metadata["tokenizer.ggml.scores"])
         unknown = next((self._tokens[i] for i in [self._id("unknown")] if i is not None), None)
-        model = models.BPE(self._ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        model = models.BPE(
+            self._ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True
+        )
         tokenizer = Tokenizer(model)
         before: list[Any] = [normalizers.Replace(" ", _SPACE)]
         after: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]

@@ -34,7 +34,9 @@ class GgufWeights:
     def read(self, name: str) -> Iterator[Tensor | Weight]:
         entry, stored = self._entries[name], self.stored(name)
         # llama.cpp turns neighbouring rows of a Llama's head, where transformers turns its halves.
-        is_interleaved = self._architecture == "llama" and (".q_proj." in name or ".k_proj." in name)
+        is_interleaved = self._architecture == "llama" and (
+            ".q_proj." in name or ".k_proj." in name
+        )
         has_one_added = self._architecture.startswith("gemma") and name.endswith("norm.weight")
         for rows in row_runs(entry.shape, multiple=self._head_size):
             data = torch.frombuffer(entry.read(rows), dtype=torch.uint8)
