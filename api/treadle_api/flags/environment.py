@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from treadle import TreadleError
+from treadle.scaling.topology import parse_cpus
 
 _KEYS = ("TREADLE_API_KEY", "VLLM_API_KEY")
 _CACHE = "VLLM_CPU_KVCACHE_SPACE"
@@ -38,8 +39,7 @@ def bound_cpus(environment: Mapping[str, str]) -> set[int]:
         return set()
     if not re.fullmatch(r"\d{1,5}(-\d{1,5})?(,\d{1,5}(-\d{1,5})?)*", text):
         raise TreadleError(f"{_BIND} is {text!r}. Give one list of CPUs, such as 0-7,16-23.")
-    runs = ([int(end) for end in run.split("-")] for run in text.split(","))
-    cpus = {cpu for run in runs for cpu in range(min(run), max(run) + 1)}
+    cpus = parse_cpus(text)
     if missing := cpus - os.sched_getaffinity(0):
         raise TreadleError(
             f"{_BIND} names CPU {min(missing)}, which this process may not use. Correct it."

@@ -1,0 +1,1 @@
+"""Several engines: where each runs, and which one gets a request."""
