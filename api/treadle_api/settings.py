@@ -43,8 +43,6 @@ class ServerSettings:
                 raise TreadleError(f"{flag(name)} must be 0 or more, not {value}.")
         if not 0 <= self.port <= 65535:
             raise TreadleError(f"--port must be from 0 to 65535, not {self.port}.")
-        if not all(key.strip() for key in self.api_keys):
-            raise TreadleError("--api-key is empty. Give a key, or leave it out to need none.")
         if self.log_level not in LEVELS:
             raise TreadleError(
                 f"--log-level {self.log_level!r} is not supported. Use one of: {', '.join(LEVELS)}."

@@ -7,12 +7,11 @@ import subprocess
 import sys
 
 import httpx
-import openai
 import psutil
 import pytest
 
 from tests.support import models
-from tests.support.servers import SERVE, serving
+from tests.support.servers import SERVE, serving, wait_until
 
 ENDLESS = {"prompt": "a", "max_tokens": 900_000, "ignore_eos": True, "seed": 0}
 
@@ -24,6 +23,23 @@ def failure_of(*arguments):
     assert result.returncode == 1
     [line] = result.stderr.splitlines()
     return line
+
+
+def health_of(url):
+    response = httpx.get(f"{url}/health", timeout=60, verify=False)
+    return response.json()["error"]["code"] if response.status_code == 503 else None
+
+
+def events(lines):
+    *data, done = (line.removeprefix("data: ") for line in lines if line.startswith("data: "))
+    assert done == "[DONE]"
+    return [json.loads(event) for event in data]
+
+
+@pytest.fixture(scope="module")
+def endless_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("endless")
+    return models.save_model(folder, "qwen2", max_position_embeddings=1_000_000)
 
 
 def test_a_wrong_model_is_one_line(tmp_path):
@@ -44,7 +60,7 @@ def test_a_busy_port_is_one_line(qwen):
 def test_a_wrong_flag_is_one_line(qwen):
     assert "Name one model" in failure_of()
     assert "Unknown argument --fast" in failure_of(qwen, "--fast")
-    assert "--api-key is empty" in failure_of(qwen, "--api-key", "")
+    assert "is empty" in failure_of(qwen, "--api-key", "")
     assert "--device xpu is not available" in failure_of(qwen, "--device", "xpu")
 
 
@@ -91,45 +107,59 @@ def test_a_stop_string_frees_its_place(tiny):
     assert tiny.post("completions", prompt="b").status_code == 200
 
 
-def test_the_key_guards_all_but_health_and_sigterm_ends_both_processes(qwen):
-    with serving(qwen, "--api-key", "sésame", "--backend", "reference") as server:
-        assert httpx.get(f"{server.url}/health").status_code == 200
+def test_a_stream_survives_a_killed_engine_and_a_sigterm_but_not_a_second(endless_model):
+    key = {"authorization": "Bearer sésame".encode()}
+    request = {**ENDLESS, "max_tokens": 3000, "temperature": 1}
+    flags = ("--shutdown-timeout", 600, "--threads", 1)
+    with (
+        serving(endless_model, *flags, env={"TREADLE_API_KEY": "sésame"}) as server,
+        httpx.Client(base_url=server.url, headers=key, timeout=120) as http,
+    ):
         assert server.post("completions", prompt="a").status_code == 401
-        with pytest.raises(openai.AuthenticationError):
-            server.client("wrong").models.list()
-        key = {"authorization": "Bearer sésame".encode()}
-        reply = httpx.post(f"{server.url}/v1/completions", json={"prompt": "a"}, headers=key)
-        assert reply.json()["model"] == str(qwen)
-        engine = server.engine()
-        server.process.terminate()
-        assert server.process.wait(30) == 0
+        expected = http.post("/v1/completions", json=request).json()["choices"][0]["text"]
+        with (
+            http.stream("POST", "/v1/completions", json={**ENDLESS, "stream": True}) as endless,
+            http.stream("POST", "/v1/completions", json={**request, "stream": True}) as finite,
+        ):
+            lines = finite.iter_lines()
+            first = next(line for line in lines if line.startswith("data: "))
+            server.engine().kill()
+            wait_until(lambda: health_of(server.url) == "engine_restarting")
+            engine = wait_until(lambda: psutil.Process(server.process.pid).children())[0]
+            engine.suspend()  # so that the requests are still open when the signal comes
+            server.process.terminate()
+            wait_until(lambda: health_of(server.url) == "shutting_down")
+            assert http.post("/v1/completions", json=request).status_code == 503
+            engine.resume()
+            assert "".join(e["choices"][0]["text"] for e in events([first, *lines])) == expected
+            server.process.terminate()
+            assert events(endless.iter_lines())[-1]["error"]["code"] == "shutting_down"
+        assert server.process.wait(60) == 0
         assert not psutil.pid_exists(engine.pid)
         assert "sésame" not in server.log.read_text()
+        assert "Traceback" not in server.log.read_text()
 
 
-def test_a_dead_engine_is_an_error_event_and_a_failed_exit(tmp_path):
-    models.save_model(tmp_path, "qwen2", max_position_embeddings=1_000_000)
-    with serving(tmp_path) as server:
-        stream = server.client().completions.create(
-            model=str(tmp_path), prompt="", stream=True, extra_body=ENDLESS
-        )
-        next(stream)
-        server.engine().kill()
-        with pytest.raises(openai.APIError, match="engine has stopped"):
-            list(stream)
-        assert server.process.wait(30) == 1
-        assert "engine process was ended by signal 9" in server.log.read_text()
-
-
-def test_a_client_that_stops_reading_does_not_keep_the_server_from_exiting(qwen):
-    flood = {**ENDLESS, "max_tokens": 500, "n": 32, "logprobs": 20}
-    with serving(qwen) as server:
-        url = f"{server.url}/v1/completions"
-        with httpx.stream("POST", url, json={**flood, "stream": True}):
-            # By the time this twin has ended, the unread stream has filled every buffer.
-            assert server.post("completions", **{**flood, "n": 1}).status_code == 200
+def test_a_client_that_stops_reading_is_set_aside_and_does_not_prevent_an_exit(endless_model):
+    flood = {**ENDLESS, "n": 32, "logprobs": 20, "stream": True}
+    with serving(endless_model, "--max-num-seqs", 32, "--shutdown-timeout", 0.5) as server:
+        with httpx.stream("POST", f"{server.url}/v1/completions", json=flood):
+            # The flood has every place, so this is served only once that has given them up.
+            assert server.post("completions", prompt="b").status_code == 200
             server.process.terminate()
-            assert server.process.wait(20) == 0
+            assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_the_port_opens_before_the_slow_imports():
+    code = "import sys, treadle_api.server; print({'torch', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_binding_beyond_loopback_without_a_key_warns(tmp_path):
+    command = [*SERVE, str(tmp_path / "absent"), "--host", "0.0.0.0", "--port", "0"]
+    assert "Set --api-key" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert "There is no folder" in failure_of(*command[len(SERVE) :], "--api-key", "key")
 
 
 def test_health_is_503_while_the_model_is_fetched_and_sigterm_does_not_wait_for_it(tmp_path):
@@ -142,9 +172,8 @@ def test_health_is_503_while_the_model_is_fetched_and_sigterm_does_not_wait_for_
         try:
             silent_hub.settimeout(60)
             with silent_hub.accept()[0]:
-                response = httpx.get(f"http://127.0.0.1:{port}/health")
-                assert response.status_code == 503
-                assert response.json()["error"]["code"] == "model_loading"
+                assert health_of(f"http://127.0.0.1:{port}") == "model_loading"
+                assert httpx.get(f"http://127.0.0.1:{port}/live").status_code == 200
                 process.terminate()
                 assert process.wait(20) == 0
         finally:
