@@ -8,6 +8,11 @@ from treadle import TreadleError
 from treadle.config import flag
 from treadle.logs import LEVELS
 
+CHOICES = {
+    "log_level": LEVELS,
+    "data_parallel_routing": ("prefix", "round-robin"),
+    "distributed_executor_backend": ("mp", "ray"),
+}
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z\d+.-]*://[^/\s*]+")
 
 
@@ -33,6 +38,11 @@ class ServerSettings:
     shutdown_timeout: float = 30
     stall_timeout: float = 120  # an engine that makes no progress for this long is restarted
     keep_alive_interval: float = 10
+    data_parallel_size: int | str = 1  # a count, or "auto"
+    data_parallel_routing: str = "prefix"
+    distributed_executor_backend: str = "mp"
+    ray_address: str | None = None
+    max_replicas: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("max_body_size", "stall_timeout", "keep_alive_interval"):
@@ -43,10 +53,14 @@ class ServerSettings:
                 raise TreadleError(f"{flag(name)} must be 0 or more, not {value}.")
         if not 0 <= self.port <= 65535:
             raise TreadleError(f"--port must be from 0 to 65535, not {self.port}.")
-        if self.log_level not in LEVELS:
-            raise TreadleError(
-                f"--log-level {self.log_level!r} is not supported. Use one of: {', '.join(LEVELS)}."
-            )
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise TreadleError(
+                    f"{flag(name)} {value!r} is not supported. Use one of: {', '.join(choices)}."
+                )
+        size = self.data_parallel_size
+        if size != "auto" and not (isinstance(size, int) and size >= 1):
+            raise TreadleError(f"--data-parallel-size must be auto or 1 or more, not {size!r}.")
         if self.ssl_keyfile is not None and self.ssl_certfile is None:
             raise TreadleError("--ssl-keyfile has no certificate. Give --ssl-certfile too.")
         for origin in self.allowed_origins:
