@@ -3,11 +3,12 @@
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 _FEWEST_WORTH_COPYING = 4
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Prefix:
     """A node in the tree of cached prefixes. Keys are the tokens themselves, so none collide."""
 
@@ -20,7 +21,8 @@ class Prefix:
 class BlockPool:
     def __init__(self, blocks: int, block_size: int) -> None:
         self.block_size = block_size
-        self.root = Prefix()
+        # A tree for each salt. Its root lives for as long as a block or a sequence refers to it.
+        self._roots: WeakValueDictionary[str | None, Prefix] = WeakValueDictionary()
         self._users = [0] * blocks
         self._prefixes: dict[int, Prefix] = {}
         # A stack, so that memory is reused before more of it is touched.
@@ -30,6 +32,9 @@ class BlockPool:
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
+
+    def root(self, salt: str | None) -> Prefix:
+        return self._roots.setdefault(salt, Prefix())
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -71,9 +76,9 @@ class BlockPool:
             parent.children[key] = self._prefixes[block] = Prefix(block, key, parent)
         return parent.children[key]
 
-    def match(self, tokens: "array[int]") -> list[Prefix]:
+    def match(self, root: Prefix, tokens: "array[int]") -> list[Prefix]:
         """The cached blocks that these tokens begin with."""
-        path, node = [], self.root
+        path, node = [], root
         for start in range(0, len(tokens), self.block_size):
             child = node.children.get(tokens[start : start + self.block_size].tobytes())
             if child is None:

@@ -2,31 +2,46 @@
 
 import logging
 import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, wait
+from dataclasses import replace
 
 from treadle.config import EngineConfig
 from treadle.engine.batching import make_batch
 from treadle.engine.blocks import BlockPool
-from treadle.engine.messages import Job, Update
+from treadle.engine.grammar import Constraint, Grammars
+from treadle.engine.messages import Job, Stats, Update
 from treadle.engine.model import Model
+from treadle.engine.outcome import NOT_FINITE, take_draws
 from treadle.engine.pacing import Pacer
 from treadle.engine.sampling import Draw, draw_tokens
-from treadle.engine.scheduler import Plan, Scheduler, Slice
+from treadle.engine.scheduler import Scheduler, Slice
 from treadle.engine.sequence import Sequence
 from treadle.engine.warm_up import warm_up
-from treadle.errors import describe
+from treadle.errors import TreadleError, describe
 
 _log = logging.getLogger(__name__)
-_NOT_FINITE = (
-    "The model gave non-finite logits for this request. "
-    "If that recurs, try --kv-cache-dtype bfloat16, which has a wider range."
-)
+# With nothing else to do, a step waits this long for a grammar before new jobs get a look.
+_GRAMMAR_WAIT_SECONDS = 0.01
 
 
 class Engine:
-    def __init__(self, model: Model, config: EngineConfig) -> None:
+    def __init__(
+        self,
+        model: Model,
+        config: EngineConfig,
+        announce: Callable[[list[int]], None] = lambda _: None,
+    ) -> None:
+        """`announce` is told the jobs about to be worked on, in case the process then dies."""
         self.model = model
+        self._announce = announce
         self._pacer = pacer = Pacer(warm_up(model))
+        self._grammars: Grammars | None = None
         self._sequences: dict[int, Sequence] = {}
+        self._compiling: dict[int, Constraint] = {}
+        self._batches: deque[list[Slice]] = deque()  # what is left of the scheduler's last plan
+        self._failures: list[Update] = []
         most_tokens = config.max_num_batched_tokens
         self.scheduler = Scheduler(
             BlockPool(model.blocks, model.kernels.cache.block_size),
@@ -34,75 +49,159 @@ class Engine:
             budget=lambda streams: min(most_tokens, pacer.budget(streams)),
             # Elsewhere a draft in the batch could change the output.
             speculate=config.speculative_method == "ngram" and model.device.batch_invariant,
+            cache_prefixes=config.enable_prefix_caching,
         )
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._sequences)
+        return bool(self._sequences or self._failures)
+
+    @property
+    def stats(self) -> Stats:
+        stats = self.scheduler.stats
+        stats.running = len(self.scheduler.running)
+        stats.waiting = len(self._sequences) - stats.running
+        stats.blocks_used = self.model.blocks - self.scheduler.pool.free
+        return stats
+
+    def use_tokenizer(self, to_json: Callable[[], str]) -> None:
+        """Grammars need it. `to_json` gives a tokenizer.json, when the first one comes."""
+        self._grammars = Grammars(to_json, self.model.limits.vocab_size)
 
     def add(self, job: Job) -> None:
-        self._sequences[job.id] = sequence = Sequence(job)
-        self.scheduler.add(sequence)
+        try:
+            self._add(job)
+        except Exception as error:
+            self._fail(job.id, describe(error))
 
     def cancel(self, job_id: int) -> None:
         """Does nothing if the job has already ended."""
-        if sequence := self._sequences.pop(job_id, None):
+        if self._failures:
+            self._failures = [update for update in self._failures if update.id != job_id]
+        sequence = self._sequences.pop(job_id, None)
+        if sequence and not self._compiling.pop(job_id, None):
             self.scheduler.remove(sequence)
 
     def step(self) -> list[Update]:
-        plan = self.scheduler.schedule()
-        if not plan.slices:
-            return []
-        try:
-            draws = self._run(plan)
-        except Exception as error:
-            message = f"A model step failed ({describe(error)})."
-            _log.error("%s", message)
-            # Not only those in the batch: one just admitted may be missing its copied block.
-            updates = [Update(s.job.id, error=message) for s in self.scheduler.running]
-        else:
-            applied = map(self._apply, plan.slices, draws)
-            updates = [update for update in applied if update]
-        for update in updates:
-            if update.finish_reason or update.error:
-                self.cancel(update.id)
+        """Runs at most one batch. Even a busy engine may have no update to give."""
+        if not self._batches:
+            self._plan()
+        batch = self._batches.popleft() if self._batches else []
+        # A cancelled sequence has no blocks.
+        batch = [part for part in batch if part.sequence.blocks]
+        updates = self._try(batch) if batch else []
+        self._working_on([])
+        updates += self._failures
+        self._failures = []
         return updates
 
-    def _run(self, plan: Plan) -> list[list[Draw]]:
+    def _add(self, job: Job) -> None:
+        capacity = self.model.blocks * self.scheduler.pool.block_size
+        if not job.prompt or len(job.prompt) + max(0, job.max_tokens - 1) > capacity:
+            raise TreadleError(f"A request must have from 1 to {capacity} tokens. Shorten it.")
+        sequence = Sequence(job)
+        if job.grammar is None:
+            self.scheduler.add(sequence)
+        elif self._grammars is None:
+            raise TreadleError("This engine was given no tokenizer, so it takes no grammars.")
+        else:
+            self._announce([job.id] if job.alone_until else [job.id, *self._compiling])
+            sequence.constraint = self._grammars.constrain(job, job.grammar)
+            self._compiling[job.id] = sequence.constraint
+            if job.alone_until:  # or a death in its compiler could not be told from any other
+                wait([sequence.constraint.compiled])
+        self._sequences[job.id] = sequence
+
+    def _plan(self) -> None:
+        if self._compiling:
+            self._collect_grammars()
+        plan = self.scheduler.schedule()
+        for sequence, source, target in plan.copies:
+            self._working_on([sequence])
+            try:
+                self.model.kernels.cache.copy_block(self.model.cache, source, target)
+            except Exception as error:
+                self._fail(sequence.job.id, _explain(error))
+        if together := [part for part in plan.slices if not part.sequence.runs_alone]:
+            self._batches.append(together)
+        self._batches += ([part] for part in plan.slices if part.sequence.runs_alone)
+
+    def _collect_grammars(self) -> None:
+        if len(self._compiling) == len(self._sequences):
+            futures = {constraint.compiled for constraint in self._compiling.values()}
+            wait(futures, _GRAMMAR_WAIT_SECONDS, FIRST_COMPLETED)
+        for job_id in [i for i, each in self._compiling.items() if each.compiled.done()]:
+            del self._compiling[job_id]
+            self.scheduler.add(self._sequences[job_id])
+
+    def _try(self, batch: list[Slice]) -> list[Update]:
+        self._working_on(part.sequence for part in batch)
+        try:
+            draws = self._run(batch)
+        except Exception as error:
+            self._retry_in_parts(batch, _explain(error))
+            return []
+        if any(draw.token < 0 for each in draws for draw in each):
+            # The finite rows are not trusted either: a kernel may have let the fault spread.
+            self._retry_in_parts(batch, NOT_FINITE)
+            return []
+        return [update for update in map(self._apply, batch, draws) if update]
+
+    def _run(self, slices: list[Slice]) -> list[list[Draw]]:
         model = self.model
-        for source, target in plan.copies:
-            model.kernels.cache.copy_block(model.cache, source, target)
-        batch = make_batch(plan.slices, model.kernels.cache.block_size)
+        batch = make_batch(slices, model.kernels.cache.block_size)
         start = time.perf_counter()
         logits = model.step(batch)
         self._pacer.record(batch.tokens.shape[0], time.perf_counter() - start)
-        return draw_tokens(plan.slices, logits, model.kernels.sampler)
+        self.scheduler.stats.steps += 1
+        return draw_tokens(slices, logits, model.kernels.sampler)
+
+    def _retry_in_parts(self, batch: list[Slice], problem: str) -> None:
+        """A failed batch has moved no sequence on, and its slots are simply written again."""
+        if len(batch) > 1:
+            half = len(batch) // 2
+            self._batches.extendleft([batch[half:], batch[:half]])
+        elif batch[0].draft:
+            self._batches.appendleft([replace(batch[0], draft=[])])
+        else:
+            self._fail(batch[0].sequence.job.id, problem)
 
     def _apply(self, part: Slice, draws: list[Draw]) -> Update | None:
-        sequence, job = part.sequence, part.sequence.job
+        sequence, stats = part.sequence, self.scheduler.stats
         is_first, known = sequence.generated == 0, len(sequence.tokens)
-        update = Update(job.id)
-        for position, draw in zip(part.wanted, draws, strict=True):
-            in_prompt = position + 1 < known
-            refused = update.tokens != part.draft[: len(update.tokens)]
-            if not in_prompt and (refused or sequence.finish_reason):
-                break
-            if draw.token < 0:
-                return Update(job.id, error=_NOT_FINITE)
-            scores = [draw.score] if draw.score else []
-            if in_prompt:
-                sequence.prompt_scores += scores
-                continue
-            sequence.tokens.append(draw.token)
-            update.tokens.append(draw.token)
-            update.scores += scores
-
+        try:
+            update = take_draws(part, draws, self.model.kernels.sampler)
+        except Exception as error:
+            self._fail(sequence.job.id, describe(error))
+            return None
         accepted = max(0, len(update.tokens) - 1)
         if part.draft:
             sequence.drafter.record(len(part.draft), accepted)
+            stats.drafts += 1
+            stats.draft_tokens += len(part.draft)
+            stats.accepted_tokens += accepted
         self.scheduler.advance(sequence, part.count + accepted)
         if sequence.computed < known:
             return None
-        update.prompt_scores = sequence.prompt_scores if is_first else []
-        update.finish_reason = sequence.finish_reason
+        stats.generated_tokens += len(update.tokens)
+        if is_first:
+            stats.prompt_tokens += known
+            update.prompt_scores = sequence.prompt_scores
+            update.cached_tokens = sequence.cached_tokens
+            update.scheduled_at = sequence.scheduled_at
+        if reason := sequence.finish_reason:
+            update.finish_reason = reason
+            self.cancel(update.id)
         return update
+
+    def _working_on(self, sequences: Iterable[Sequence]) -> None:
+        self._announce([*(sequence.job.id for sequence in sequences), *self._compiling])
+
+    def _fail(self, job_id: int, message: str) -> None:
+        _log.error("A request failed: %s", message)
+        self.cancel(job_id)
+        self._failures.append(Update(job_id, error=message))
+
+
+def _explain(error: Exception) -> str:
+    return f"A model step failed ({describe(error)})."

@@ -8,6 +8,7 @@ import struct
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -25,30 +26,38 @@ _RUN = 64
 @dataclass(slots=True)
 class Draw:
     token: int  # -1 if the logits were not finite
-    score: Score | None
+    row: Row  # the logits after bias and penalties, valid until the next step
+    raw: Row | None  # the model's own, if they are to be scored
 
 
 def draw_tokens(slices: list[Slice], logits: Tensor, sampler: Sampler) -> list[list[Draw]]:
-    """For each wanted position of each slice, the next token: the prompt's own, or a new one."""
+    """For each wanted position of each slice, a draw that knows nothing of grammars."""
     wanted = [(part, position) for part in slices for position in part.wanted]
     if not wanted:
         return [[] for _ in slices]
     rows = logits.numpy()
     raw_rows: list[Row | None] = []
+    columns: list[tuple[Job, int, float]] = []
     for row, (part, position) in zip(rows, wanted, strict=True):
         job = part.sequence.job
-        if position + 1 < len(job.prompt):
+        in_prompt = position + 1 < len(job.prompt)
+        if in_prompt:
             raw_rows.append(row)
         else:
             raw_rows.append(None if job.logprobs is None else row.copy())
             _adjust(row, part, position)
+        # A token that will not be used only shows that the logits are finite. Greedy is quickest.
+        is_used = not in_prompt and job.grammar is None
+        columns.append((job, position, job.temperature if is_used else 0))
 
-    tokens = sampler(logits, _draws([(part.sequence.job, at) for part, at in wanted])).tolist()
-    results = (
-        _result(part.sequence.job, position, token, raw)
-        for (part, position), token, raw in zip(wanted, tokens, raw_rows, strict=True)
-    )
-    return [[next(results) for _ in part.wanted] for part in slices]
+    draws = map(Draw, sampler(logits, _draws(columns)).tolist(), rows, raw_rows)
+    return [[next(draws) for _ in part.wanted] for part in slices]
+
+
+def draw_masked(row: Row, job: Job, position: int, sampler: Sampler) -> int:
+    """From a row in which a grammar has left only the tokens that it allows."""
+    draws = _draws([(job, position, job.temperature)])
+    return int(sampler(torch.from_numpy(row[None]), draws).item())
 
 
 def uniform(seed: int, position: int) -> float:
@@ -57,13 +66,13 @@ def uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def _draws(rows: list[tuple[Job, int]]) -> Draws:
+def _draws(rows: list[tuple[Job, int, float]]) -> Draws:
     return Draws(
-        temperature=to_tensor([job.temperature for job, _ in rows], np.float32),
-        top_k=to_tensor([job.top_k for job, _ in rows]),
-        top_p=to_tensor([job.top_p for job, _ in rows], np.float32),
-        min_p=to_tensor([job.min_p for job, _ in rows], np.float32),
-        uniform=to_tensor([uniform(job.seed, position) for job, position in rows], np.float64),
+        temperature=to_tensor([temperature for _, _, temperature in rows], np.float32),
+        top_k=to_tensor([job.top_k for job, _, _ in rows]),
+        top_p=to_tensor([job.top_p for job, _, _ in rows], np.float32),
+        min_p=to_tensor([job.min_p for job, _, _ in rows], np.float32),
+        uniform=to_tensor([uniform(job.seed, at) for job, at, _ in rows], np.float64),
     )
 
 
@@ -80,20 +89,11 @@ def _adjust(row: Row, part: Slice, position: int) -> None:
         if job.frequency_penalty or job.presence_penalty:
             generated, counts = np.unique(seen[len(job.prompt) :], return_counts=True)
             row[generated] -= job.presence_penalty + job.frequency_penalty * counts
-    if position + 1 - len(job.prompt) < job.min_tokens:
+    if position + 1 - len(job.prompt) < job.min_tokens and job.grammar is None:
         row[job.end_tokens] = -np.inf
 
 
-def _result(job: Job, position: int, token: int, raw: Row | None) -> Draw:
-    if token < 0 or raw is None:
-        return Draw(token, None)
-    if position + 1 < len(job.prompt):
-        token = job.prompt[position + 1]
-        return Draw(token, _score(raw, token, job.prompt_logprobs or 0))
-    return Draw(token, _score(raw, token, job.logprobs or 0))
-
-
-def _score(logits: Row, token: int, count: int) -> Score:
+def score(logits: Row, token: int, count: int) -> Score:
     top = float(logits.max())
     normalizer = top + float(np.log(np.exp(logits - np.float32(top)).sum()))
 

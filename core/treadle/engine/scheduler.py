@@ -1,10 +1,12 @@
 """Decides which tokens each step computes. It knows counts and blocks, and no tensors."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from treadle.engine.blocks import BlockPool
+from treadle.engine.messages import Stats
 from treadle.engine.sequence import Sequence
 from treadle.engine.speculation import MOST_ROWS
 
@@ -32,13 +34,19 @@ class Slice:
 
 @dataclass(slots=True)
 class Plan:
-    copies: list[tuple[int, int]] = field(default_factory=list)  # blocks, before the step
+    # For whom, and from which block to which. They are made in order, before the step.
+    copies: list[tuple[Sequence, int, int]] = field(default_factory=list)
     slices: list[Slice] = field(default_factory=list)
 
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, max_sequences: int, budget: Callable[[int], int], speculate: bool
+        self,
+        pool: BlockPool,
+        max_sequences: int,
+        budget: Callable[[int], int],
+        speculate: bool,
+        cache_prefixes: bool = True,
     ) -> None:
         """`budget` gives a step's tokens from the number of sequences that are decoding."""
         self.pool = pool
@@ -47,8 +55,12 @@ class Scheduler:
         self._max_sequences = max_sequences
         self._budget = budget
         self._speculate = speculate
+        self._cache_prefixes = cache_prefixes
+        self.stats = Stats()
 
     def add(self, sequence: Sequence) -> None:
+        if self._cache_prefixes:
+            sequence.root = self.pool.root(sequence.job.cache_salt)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -71,9 +83,11 @@ class Scheduler:
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """Record that this many more of its tokens are in the cache."""
         sequence.computed += tokens
+        if not self._cache_prefixes:
+            return
         size, prefixes = self.pool.block_size, sequence.prefixes
         for index in range(len(prefixes), sequence.computed // size):
-            parent = prefixes[-1] if prefixes else self.pool.root
+            parent = prefixes[-1] if prefixes else sequence.root
             content = sequence.tokens[index * size : (index + 1) * size]
             prefixes.append(self.pool.remember(parent, content, sequence.blocks[index]))
 
@@ -84,6 +98,7 @@ class Scheduler:
                 youngest = self.running[-1]
                 self.remove(youngest)
                 self.waiting.appendleft(youngest)
+                self.stats.preemptions += 1
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
         needed = self.pool.blocks_for(tokens) - len(sequence.blocks)
@@ -98,7 +113,7 @@ class Scheduler:
         while self.waiting and len(self.running) < self._max_sequences:
             sequence = self.waiting[0]
             reusable = sequence.tokens[: sequence.first_wanted]
-            prefixes = pool.match(reusable)
+            prefixes = pool.match(sequence.root, reusable)
             cached = len(prefixes) * size
             if cached + size <= len(reusable) and self._is_being_read(sequence, cached + size):
                 deferred.append(self.waiting.popleft())
@@ -106,22 +121,31 @@ class Scheduler:
             held_by_others = sum(not pool.is_idle(prefix.block) for prefix in prefixes)
             if pool.blocks_for(len(sequence.tokens)) - held_by_others > pool.free:
                 break  # nobody overtakes, so a long prompt cannot starve
-            parent = prefixes[-1] if prefixes else pool.root
+            parent = prefixes[-1] if prefixes else sequence.root
             source, copied = pool.match_part(parent, reusable[cached : cached + size])
             sequence.prefixes, sequence.blocks = prefixes, [prefix.block for prefix in prefixes]
             for block in sequence.blocks:
                 pool.share(block)
             self._grow(sequence, len(sequence.tokens))
             if copied:
-                plan.copies.append((source, sequence.blocks[len(prefixes)]))
+                plan.copies.append((sequence, source, sequence.blocks[len(prefixes)]))
             sequence.computed = cached + copied
+            if not sequence.scheduled_at and not sequence.generated:
+                self._record_start(sequence)
             self.running.append(self.waiting.popleft())
         self.waiting.extendleft(reversed(deferred))
+
+    def _record_start(self, sequence: Sequence) -> None:
+        sequence.scheduled_at, sequence.cached_tokens = time.monotonic(), sequence.computed
+        if self._cache_prefixes:
+            self.stats.prefix_queries += len(sequence.tokens)
+            self.stats.prefix_hits += sequence.computed
 
     def _is_being_read(self, sequence: Sequence, tokens: int) -> bool:
         """Whether a running sequence is about to cache this one's first tokens."""
         return any(
             other.computed < tokens <= len(other.tokens)
+            and other.root is sequence.root
             and other.tokens[:tokens] == sequence.tokens[:tokens]
             for other in self.running
         )

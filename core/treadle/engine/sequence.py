@@ -3,6 +3,7 @@
 from array import array
 
 from treadle.engine.blocks import Prefix
+from treadle.engine.grammar import Constraint
 from treadle.engine.messages import FinishReason, Job, Score
 from treadle.engine.speculation import Drafter
 
@@ -10,12 +11,17 @@ from treadle.engine.speculation import Drafter
 class Sequence:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.tokens = array("i", job.prompt)
+        self.tokens = array("i", job.prompt + job.generated)
         self.computed = 0  # tokens whose keys and values are in the cache
         self.blocks: list[int] = []
+        self.root = Prefix()  # of the cached prefixes that it may share
         self.prefixes: list[Prefix] = []  # one for each full block
         self.prompt_scores: list[Score] = []
         self.drafter = Drafter()
+        self.constraint: Constraint | None = None
+        self.is_complete = False  # its grammar allows nothing more
+        self.scheduled_at = 0.0
+        self.cached_tokens = 0
 
     @property
     def generated(self) -> int:
@@ -30,14 +36,24 @@ class Sequence:
         return self.pending == 1 and self.generated > 0
 
     @property
+    def runs_alone(self) -> bool:
+        return self.generated < self.job.alone_until
+
+    @property
     def first_wanted(self) -> int:
         """The first position whose logits are still needed."""
         if self.job.prompt_logprobs is not None and self.generated == 0:
             return len(self.prompt_scores)
         return len(self.tokens) - 1
 
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        if self.constraint and token not in self.job.end_tokens:
+            self.constraint.consume(token)
+            self.is_complete = self.constraint.is_complete
+
     @property
     def finish_reason(self) -> FinishReason | None:
-        if self.generated > 0 and self.tokens[-1] in self.job.end_tokens:
+        if self.is_complete or (self.generated > 0 and self.tokens[-1] in self.job.end_tokens):
             return "stop"
         return "length" if self.generated >= self.job.max_tokens else None

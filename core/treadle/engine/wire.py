@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from treadle.config import EngineConfig
-from treadle.engine.messages import Cancel, Job, Limits, Update
+from treadle.engine.messages import Cancel, Description, Limits, Stats, Update
 
 _LENGTH = struct.Struct("<I")
 _Message = TypeVar("_Message")
@@ -15,14 +15,37 @@ _Message = TypeVar("_Message")
 class Start(msgspec.Struct, tag=True):
     config: EngineConfig
     folder: bytes  # a path need not be valid UTF-8
+    log_level: int
+    beat_seconds: float  # an idle engine reports this often, to show that it is alive
+
+
+class Vocabulary(msgspec.Struct, tag=True):
+    tokenizer_json: str
+
+
+class Add(msgspec.Struct, tag=True):
+    id: int
+    job: bytes  # decoded apart, so that one with a field of the wrong type fails alone
+
+
+class Ready(msgspec.Struct, tag=True):
+    limits: Limits
+    description: Description
+
+
+class Report(msgspec.Struct, tag=True):
+    """Sent after each step."""
+
+    updates: list[Update]
+    stats: Stats
 
 
 class Failure(msgspec.Struct, tag=True):
     message: str
 
 
-ToEngine = Start | Job | Cancel
-FromEngine = Limits | Failure | list[Update]
+ToEngine = Start | Vocabulary | Add | Cancel
+FromEngine = Ready | Report | Failure
 
 
 def encode(message: ToEngine | FromEngine) -> bytes:

@@ -1,17 +1,24 @@
-"""The engine process. Its one argument is the descriptor of its socket to the server."""
+"""The engine process. Its arguments are the descriptors of its socket and its slate."""
 
+import ctypes
+import faulthandler
 import gc
+import logging
 import os
 import select
 import signal
 import socket
 import sys
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from treadle.engine import wire
-from treadle.engine.messages import Cancel, Job
+from treadle.engine.messages import Cancel, Description, Job, Update
+from treadle.engine.slate import Slate
 from treadle.errors import describe
 from treadle.logs import log_to_stderr
 from treadle.resources import choose_threads
@@ -19,10 +26,13 @@ from treadle.resources import choose_threads
 if TYPE_CHECKING:
     from treadle.engine.engine import Engine
 
+_PR_SET_PDEATHSIG = 1
+
 
 class _Server:
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)  # a compiler that a backend runs must not hold it open
         self._decoder: wire.Decoder[wire.ToEngine] = wire.Decoder(wire.ToEngine)
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
@@ -30,16 +40,18 @@ class _Server:
     def send(self, message: wire.FromEngine) -> None:
         self._socket.sendall(wire.encode(message))
 
-    def receive(self, wait: bool) -> list[wire.ToEngine]:
+    def receive(self, seconds: float | None) -> list[wire.ToEngine]:
+        """All that has come, after waiting at most this long for the first."""
         messages: list[wire.ToEngine] = []
-        while self._poll.poll(None if wait and not messages else 0):
+        timeout = None if seconds is None else seconds * 1000
+        while self._poll.poll(0 if messages else timeout):
             if not (data := self._socket.recv(1 << 16)):
                 raise ConnectionError("the server has gone")
             messages += self._decoder.feed(data)
         return messages
 
 
-def _start(start: wire.Start) -> "Engine":
+def _load(start: wire.Start, slate: Slate) -> "Engine":
     # Imported here, so that a broken install is reported like any other failure to start.
     import torch
 
@@ -47,32 +59,70 @@ def _start(start: wire.Start) -> "Engine":
     from treadle.engine.model import load_model
 
     torch.set_num_threads(start.config.threads or choose_threads()[0])
-    return Engine(load_model(start.config, Path(os.fsdecode(start.folder))), start.config)
+    model = load_model(start.config, Path(os.fsdecode(start.folder)))
+    return Engine(model, start.config, slate.write)
 
 
-def _run(server: _Server) -> None:
-    [start] = [message for message in server.receive(wait=True) if isinstance(message, wire.Start)]
+def _ready(engine: "Engine", start: wire.Start) -> wire.Ready:
+    model = engine.model
+    description = Description(
+        backend=model.backend,
+        device=model.device.name,
+        tier=model.device.tier,
+        weight_format=model.weight_format,
+        cache_dtype=model.cache_dtype,
+        blocks=model.blocks,
+        block_size=model.kernels.cache.block_size,
+        prefix_caching=start.config.enable_prefix_caching,
+    )
+    return wire.Ready(model.limits, description)
+
+
+def _obey(engine: "Engine", message: wire.ToEngine, server: _Server) -> None:
+    if isinstance(message, wire.Add):
+        try:
+            engine.add(msgspec.msgpack.decode(message.job, type=Job))
+        except msgspec.ValidationError as error:
+            refusal = Update(message.id, error=f"The request is malformed ({describe(error)}).")
+            server.send(wire.Report([refusal], engine.stats))
+    elif isinstance(message, Cancel):
+        engine.cancel(message.id)
+    elif isinstance(message, wire.Vocabulary):
+        engine.use_tokenizer(lambda: message.tokenizer_json)
+
+
+def _run(server: _Server, slate: Slate) -> None:
+    [start] = [message for message in server.receive(None) if isinstance(message, wire.Start)]
+    log_to_stderr(logging.getLevelName(start.log_level).lower())
     try:
-        engine = _start(start)
+        engine = _load(start, slate)
     except Exception as error:
         server.send(wire.Failure(describe(error)))
         return
     gc.freeze()  # a full collection of the imported modules would take longer than a step
-    server.send(engine.model.limits)
+    server.send(_ready(engine, start))
     while True:
-        for message in server.receive(wait=not engine.is_busy):
-            if isinstance(message, Job):
-                engine.add(message)
-            elif isinstance(message, Cancel):
-                engine.cancel(message.id)
-        if updates := engine.step():
-            server.send(updates)
+        for message in server.receive(0 if engine.is_busy else start.beat_seconds):
+            _obey(engine, message, server)
+        server.send(wire.Report(engine.step(), engine.stats))
+
+
+def _tie_to_server() -> None:
+    # Service managers signal every process of a unit. The server decides when this one ends.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTTOU):
+        signal.signal(number, signal.SIG_IGN)
+    # A closed socket is noticed only between steps. If the server went before this, it is closed.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 if __name__ == "__main__":
-    # Ctrl-C and service managers signal the whole group. The server decides when this one ends.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    log_to_stderr()
-    with suppress(ConnectionError):
-        _run(_Server(int(sys.argv[1])))
+    _tie_to_server()
+    faulthandler.enable()
+    try:
+        with suppress(ConnectionError):
+            _run(_Server(int(sys.argv[1])), Slate(int(sys.argv[2])))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)  # without waiting for a backend's threads or a grammar's compiler
