@@ -1,7 +1,5 @@
 """Whatever the engine does to go faster, a job's tokens and logprobs stay the same to the bit."""
 
-import functools
-from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -11,61 +9,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace as replace_field
 
 from tests.support import models
+from tests.support.engines import alone, computed, job_of, model_of, run, start
 from treadle import TreadleError
-from treadle.config import FORMATS, EngineConfig
-from treadle.engine.engine import Engine
-from treadle.engine.messages import Job
-from treadle.engine.model import load_model
-
-
-@functools.cache
-def model_of(folder, format="sym_int8", threads=2, cache="float16"):
-    settings = {"load_in_low_bit": format, "threads": threads, "kv_cache_dtype": cache}
-    return load_model(EngineConfig(model="", max_num_seqs=2, **settings), folder)
-
-
-def start(model, batches=None, blocks=None, **settings):
-    def step(batch):
-        if batches is not None:
-            batches.append(batch)
-        return model.step(batch)
-
-    watched = replace(model, step=step, blocks=blocks or model.blocks)
-    engine = Engine(watched, EngineConfig(model="", **settings))
-    if batches is not None:
-        batches.clear()
-    return engine
-
-
-def run(engine, jobs, arrivals=None):
-    """Each job's tokens, scores and prompt scores. A job arrives before the step of that number."""
-    results = defaultdict(lambda: ([], [], []))
-    arrivals = arrivals or [0] * len(jobs)
-    for step in range(5000):
-        for job, arrival in zip(jobs, arrivals, strict=True):
-            if arrival == step:
-                engine.add(job)
-        for update in engine.step():
-            assert update.error is None
-            parts = update.tokens, update.scores, update.prompt_scores
-            for whole, part in zip(results[update.id], parts, strict=True):
-                whole += part
-        if step >= max(arrivals) and not engine.is_busy:
-            assert engine.scheduler.pool.free == engine.model.blocks
-            return [results[job.id] for job in jobs]
-    raise AssertionError("the jobs did not end")
-
-
-def alone(model, job):
-    return run(start(model, speculative_method="off"), [job])[0]
-
-
-def job_of(prompt, id=0, max_tokens=8, **settings):
-    return Job(id=id, prompt=prompt, max_tokens=max_tokens, logprobs=3, **settings)
-
-
-def computed(batches):
-    return sum(len(batch.tokens) for batch in batches)
+from treadle.config import FORMATS
 
 
 @st.composite
@@ -171,28 +117,88 @@ def test_drafts_stop_when_they_are_refused_or_the_batch_is_large(qwen):
     assert len(batches) == 30
 
 
-def test_non_finite_logits_fail_their_own_job_only(qwen):
+def first_update(engine, job):
+    engine.add(job)
+    updates = []
+    while engine.is_busy:
+        updates += engine.step()
+    return updates[0]
+
+
+def test_only_jobs_with_the_same_salt_share_a_prefix(qwen):
+    engine, prompt = start(model_of(qwen)), models.random_tokens(100)
+    salts = [None, "a", "", "b", "a", None]
+    cached = [first_update(engine, job_of(prompt, cache_salt=s)).cached_tokens for s in salts]
+    assert cached == [0, 0, 0, 0, 96, 96]
+    # Nor is a block that matches in part copied across.
+    assert first_update(engine, job_of(prompt[:20], cache_salt="c")).cached_tokens == 0
+    assert first_update(engine, job_of(prompt[:20], cache_salt="b")).cached_tokens == 19
+    assert (engine.stats.prefix_queries, engine.stats.prefix_hits) == (640, 211)
+    assert (engine.stats.prompt_tokens, engine.stats.generated_tokens) == (640, 64)
+
+
+def test_without_prefix_caching_every_prompt_is_read_whole(qwen):
+    batches, jobs = [], [job_of(models.random_tokens(100), id, 1) for id in range(3)]
+    engine = start(model_of(qwen), batches, enable_prefix_caching=False)
+    assert run(engine, jobs, [0, 0, 9]) == [alone(model_of(qwen), jobs[0])] * 3
+    assert computed(batches) == 300
+
+
+def run_with_errors(engine, jobs):
+    tokens, errors = {job.id: [] for job in jobs}, {}
+    for job in jobs:
+        engine.add(job)
+    while engine.is_busy:
+        for update in engine.step():
+            tokens[update.id] += update.tokens
+            errors |= {update.id: update.error} if update.error else {}
+    assert engine.stats.blocks_used == 0
+    return tokens, errors
+
+
+@pytest.mark.parametrize("fault", ["an injected fault", "non-finite"])
+@pytest.mark.parametrize("culprits", [{0}, {3}, {1, 6}])
+def test_a_fault_in_a_step_fails_only_the_jobs_that_cause_it(qwen, fault, culprits):
     model = model_of(qwen)
 
     def step(batch):
         logits = model.step(batch)
-        logits[batch.tokens[batch.logit_rows] == 299] = torch.nan
+        if 299 in batch.tokens:
+            logits[:] = torch.nan  # the other jobs' too
+            if fault != "non-finite":
+                raise RuntimeError(fault)
         return logits
 
-    engine = start(replace(model, step=step))
-    engine.add(job_of([299], 0))
-    engine.add(job_of([1], 1))
-    spoiled, sound = engine.step()
-    assert ("non-finite" in spoiled.error, spoiled.tokens) == (True, [])
-    assert (sound.error, len(sound.tokens)) == (None, 1)
+    prompts = [[id + 1] * (5 + 20 * id) + [299] * (id in culprits) for id in range(7)]
+    jobs = [job_of(p, id, temperature=1, logit_bias={299: -100.0}) for id, p in enumerate(prompts)]
+    engine = start(replace(model, step=step), max_num_batched_tokens=64)
+    tokens, errors = run_with_errors(engine, jobs)
+    assert errors.keys() == culprits
+    assert all(fault in error for error in errors.values())
+    assert tokens == {job.id: [] if job.id in culprits else alone(model, job)[0] for job in jobs}
 
 
-def test_a_failed_step_is_an_error_and_the_engine_goes_on(qwen):
-    engine = start(model_of(qwen))
-    engine.add(job_of([10**6]))
-    [update] = engine.step()
-    assert "token ids must be" in update.error
-    assert len(run(engine, [job_of([1])])[0][0]) == 8
+def test_a_fault_that_only_drafts_or_company_set_off_fails_nobody(qwen):
+    model = model_of(qwen)
+
+    def step(batch):
+        if len(batch.logit_rows) > 1:
+            raise RuntimeError("too many rows")
+        return model.step(batch)
+
+    jobs = [job_of([id], id, 20, logit_bias={7: 100.0}) for id in range(3)]
+    assert run(start(replace(model, step=step)), jobs) == [alone(model, job) for job in jobs]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "error"),
+    [([10**6], "token ids must be"), ([2**40], "Overflow"), ([], "from 1 to"), ([1] * 99, "to 64")],
+)
+def test_a_job_that_cannot_run_is_an_error_and_the_engine_goes_on(qwen, prompt, error):
+    engine = start(model_of(qwen), blocks=64 // model_of(qwen).kernels.cache.block_size)
+    tokens, errors = run_with_errors(engine, [job_of(prompt), job_of([1], 1)])
+    assert (errors.keys(), len(tokens[1])) == ({0}, 8)
+    assert error in errors[0]
 
 
 @pytest.mark.parametrize("broken_size", [1, 64])

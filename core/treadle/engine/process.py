@@ -36,12 +36,12 @@ class Outage:
 
 
 class EngineProcess:
-    def __init__(self, stall_timeout: float = 120) -> None:
+    def __init__(self, stall_timeout: float = 120, child: type[Child] = Child) -> None:
         self.ready: asyncio.Future[Limits] = asyncio.get_running_loop().create_future()
         self.outage: Outage | None = Outage("loading", "The model is loading.")
         self.description: Description | None = None
-        self._stall_timeout = stall_timeout
-        self._child = Child(stall_timeout)
+        self._new_child = lambda: child(stall_timeout)
+        self._child = self._new_child()
         self._entries: dict[int, Entry] = {}  # by job id, oldest first
         self._in_engine: dict[int, Entry] = {}  # by ticket
         self._tickets = itertools.count()
@@ -69,18 +69,17 @@ class EngineProcess:
         self._tokenizer_json = to_json
 
     async def run(self, config: EngineConfig, folder: Path) -> None:
-        """Runs until cancelled. Raises TreadleError if the start fails, or restarts keep failing."""
+        """Runs until cancelled. Raises TreadleError if the start, or every restart, fails."""
         cost, stop = 0, "The engine has stopped."
         try:
             while True:
                 death = await self._child.run(config, folder, self._receive)
                 if not self.ready.done():
                     raise TreadleError(death.cause)
+                cost += _KILL_COST if death.was_killed else _FAILURE_COST
                 if self._did_work(death):
                     cost = 0
-                elif (cost := cost + (_KILL_COST if death.was_killed else _FAILURE_COST)) >= (
-                    _MOST_COST
-                ):
+                if cost >= _MOST_COST:
                     stop = f"The engine has stopped, since restarts keep failing. {death.cause}"
                     raise TreadleError(stop)
                 self._prepare_restart(death)
@@ -186,7 +185,7 @@ class EngineProcess:
         suspects = [self._in_engine[i] for i in death.job_ids if i in self._in_engine]
         self._lose_engine(Outage("restarting", f"The engine is restarting. {death.cause}"))
         self._earlier.restarts += 1
-        self._child, self._has_vocabulary = Child(self._stall_timeout), False
+        self._child, self._has_vocabulary = self._new_child(), False
         if culprit := find_culprit(suspects, death):
             _log.error("A request is failed, because the engine keeps dying in its steps")
             message = f"This request keeps stopping the engine, and was given up. {death.cause}"

@@ -93,7 +93,8 @@ def _obey(engine: "Engine", message: wire.ToEngine, server: _Server) -> None:
 
 def _run(server: _Server, slate: Slate) -> None:
     [start] = [message for message in server.receive(None) if isinstance(message, wire.Start)]
-    log_to_stderr(logging.getLevelName(start.log_level).lower())
+    log_to_stderr()
+    logging.getLogger("treadle").setLevel(start.log_level)
     try:
         engine = _load(start, slate)
     except Exception as error:
