@@ -38,13 +38,14 @@ def jobs_with_shared_prefixes(draw):
 @given(
     jobs=jobs_with_shared_prefixes(),
     arrivals=st.lists(st.integers(0, 40), min_size=6, max_size=6),
-    format=st.sampled_from(FORMATS),
+    data=st.data(),
     cache=st.sampled_from(["float16", "int8"]),
     threads=st.sampled_from([1, 2, 5]),
     blocks=st.sampled_from([7, 9, 64]),
     budget=st.sampled_from([3, 17, 512]),
 )
-def test_batch_invariance(qwen, jobs, arrivals, format, cache, threads, blocks, budget):
+def test_batch_invariance(qwen, jobs, arrivals, data, cache, threads, blocks, budget):
+    format = data.draw(st.sampled_from([f for f in FORMATS if f in model_of(qwen).device.formats]))
     wanted = [alone(model_of(qwen, format, 1, cache), job) for job in jobs]
     model = model_of(qwen, format, threads, cache)
     engine = start(model, blocks=blocks, max_num_batched_tokens=budget)

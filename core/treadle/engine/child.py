@@ -45,7 +45,7 @@ class Child:
         ours, theirs = socket.socketpair()
         reader, self._writer = await asyncio.open_connection(sock=ours)
         try:
-            with theirs, open(create_slate(), "rb") as shared:
+            with theirs, os.fdopen(create_slate(), "rb") as shared:
                 slate = Slate(shared.fileno())
                 process = await _spawn(theirs.fileno(), shared.fileno())
             level = logging.getLogger("treadle").getEffectiveLevel()

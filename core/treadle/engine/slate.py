@@ -13,8 +13,8 @@ def create_slate() -> int:
     if hasattr(os, "memfd_create"):  # which needs no writable folder
         descriptor = os.memfd_create("treadle-slate")
     else:
-        descriptor, path = tempfile.mkstemp()
-        os.unlink(path)
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
     os.ftruncate(descriptor, (1 + _MOST_JOBS) * _ID_BYTES)
     return descriptor
 
