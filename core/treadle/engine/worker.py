@@ -11,11 +11,13 @@ import socket
 import sys
 import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from treadle.config import EngineConfig
 from treadle.engine import wire
 from treadle.engine.messages import Cancel, Description, Job, Update
 from treadle.engine.slate import Slate
@@ -63,7 +65,7 @@ def _load(start: wire.Start, slate: Slate) -> "Engine":
     return Engine(model, start.config, slate.write)
 
 
-def _ready(engine: "Engine", start: wire.Start) -> wire.Ready:
+def introduce(engine: "Engine", config: EngineConfig) -> wire.Ready:
     model = engine.model
     description = Description(
         backend=model.backend,
@@ -73,22 +75,25 @@ def _ready(engine: "Engine", start: wire.Start) -> wire.Ready:
         cache_dtype=model.cache_dtype,
         blocks=model.blocks,
         block_size=model.kernels.cache.block_size,
-        prefix_caching=start.config.enable_prefix_caching,
+        prefix_caching=config.enable_prefix_caching,
     )
     return wire.Ready(model.limits, description)
 
 
-def _obey(engine: "Engine", message: wire.ToEngine, server: _Server) -> None:
-    if isinstance(message, wire.Add):
-        try:
-            engine.add(msgspec.msgpack.decode(message.job, type=Job))
-        except msgspec.ValidationError as error:
-            refusal = Update(message.id, error=f"The request is malformed ({describe(error)}).")
-            server.send(wire.Report([refusal], engine.stats))
-    elif isinstance(message, Cancel):
-        engine.cancel(message.id)
-    elif isinstance(message, wire.Vocabulary):
-        engine.use_tokenizer(lambda: message.tokenizer_json)
+def take_turn(engine: "Engine", messages: list[wire.ToEngine]) -> wire.Report:
+    refusals = []
+    for message in messages:
+        if isinstance(message, wire.Add):
+            try:
+                engine.add(msgspec.msgpack.decode(message.job, type=Job))
+            except msgspec.ValidationError as error:
+                reason = f"The request is malformed ({describe(error)})."
+                refusals.append(Update(message.id, error=reason))
+        elif isinstance(message, Cancel):
+            engine.cancel(message.id)
+        elif isinstance(message, wire.Vocabulary):
+            engine.use_tokenizer(partial(str, message.tokenizer_json))
+    return wire.Report(refusals + engine.step(), engine.stats)
 
 
 def _run(server: _Server, slate: Slate) -> None:
@@ -101,11 +106,9 @@ def _run(server: _Server, slate: Slate) -> None:
         server.send(wire.Failure(describe(error)))
         return
     gc.freeze()  # a full collection of the imported modules would take longer than a step
-    server.send(_ready(engine, start))
+    server.send(introduce(engine, start.config))
     while True:
-        for message in server.receive(0 if engine.is_busy else start.beat_seconds):
-            _obey(engine, message, server)
-        server.send(wire.Report(engine.step(), engine.stats))
+        server.send(take_turn(engine, server.receive(0 if engine.is_busy else start.beat_seconds)))
 
 
 def _tie_to_server() -> None:

@@ -1,0 +1,251 @@
+"""The handle's decisions, with a real engine that dies in this process, so as to restart quickly.
+
+tests/api/test_engine_faults.py has real deaths.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import random
+
+import pytest
+from llguidance import LLMatcher
+
+from tests.support import models
+from tests.support.engines import alone, job_of, model_of, tokenizer_json
+from treadle import TreadleError
+from treadle.config import EngineConfig
+from treadle.engine import process
+from treadle.engine.child import Death
+from treadle.engine.engine import Engine
+from treadle.engine.process import EngineProcess
+from treadle.engine.worker import introduce, take_turn
+
+POISON = 299
+HARMLESS = {"logit_bias": {POISON: -100.0}}
+
+
+class Crash(BaseException):
+    was_killed = False
+
+
+class Kill(Crash):
+    was_killed = True
+
+
+@contextlib.asynccontextmanager
+async def handle_on(folder, fault=lambda batch: None, load=lambda: None, **settings):
+    """`fault` sees each batch, and `load` each start. Either may raise Crash or Kill."""
+    model = model_of(folder)
+
+    class Child:
+        def __init__(self, stall_timeout):
+            self.inbox, self.slate, self.is_warm = [], [], False
+
+        def send(self, message):
+            self.inbox.append(message)
+
+        def note(self, job_ids):
+            self.slate = job_ids
+
+        def step(self, batch):
+            if self.is_warm:
+                fault(batch)
+            return model.step(batch)
+
+        async def run(self, config, folder, receive):
+            try:
+                load()
+                engine = Engine(dataclasses.replace(model, step=self.step), config, self.note)
+                self.is_warm = True
+                receive(introduce(engine, config))
+                while True:
+                    # Messages take a turn to arrive, as they may over a socket.
+                    messages, self.inbox = self.inbox, []
+                    await asyncio.sleep(0)
+                    receive(take_turn(engine, messages))
+            except Crash as crash:
+                return Death("It died.", self.slate, crash.was_killed)
+
+    handle = EngineProcess(child=Child)
+    handle.use_tokenizer(tokenizer_json)
+    async with asyncio.timeout(300), asyncio.TaskGroup() as tasks:
+        running = tasks.create_task(handle.run(EngineConfig(model="", **settings), folder))
+        await handle.ready
+        yield handle
+        running.cancel()
+
+
+async def read(updates):
+    """A job's tokens, scores and prompt scores, or its error."""
+    result = ([], [], [])
+    while not (update := await updates.get()).error:
+        parts = update.tokens, update.scores, update.prompt_scores
+        for whole, part in zip(result, parts, strict=True):
+            whole += part
+        if update.finish_reason:
+            return result
+    return update.error
+
+
+async def ask(handle, job):
+    with handle.submit([job]) as updates:
+        return await read(updates)
+
+
+def serve(folder, jobs, *faults, **settings):
+    async def main():
+        async with handle_on(folder, *faults, **settings) as handle:
+            results = await asyncio.gather(*(ask(handle, job) for job in jobs))
+            assert handle.open_jobs == 0
+            return results, handle.stats
+
+    return asyncio.run(main())
+
+
+def varied_jobs():
+    kinds = [
+        {},
+        {"temperature": 1, "seed": 3, "top_p": 0.9},
+        {"temperature": 1, "frequency_penalty": 1, "repetition_penalty": 1.3},
+        {"min_tokens": 25, "end_tokens": [5], "logit_bias": {5: 100.0, POISON: -100.0}},
+        {"prompt_logprobs": 2},
+        {"temperature": 2, "grammar": LLMatcher.grammar_from_regex("([a-c]{3}-é){6}")},
+    ]
+    return [
+        job_of([1, *models.random_tokens(20 + 30 * id, id)], id, 40, **HARMLESS | kind)
+        for id, kind in enumerate(kinds)
+    ]
+
+
+def without_poison(jobs):
+    for job in jobs:
+        job.prompt = [token % POISON for token in job.prompt]
+    return jobs
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ten_kills_at_any_moment_change_no_reply(qwen, seed):
+    jobs, dice, kills = varied_jobs(), random.Random(seed), []
+
+    def fault(batch):
+        if len(kills) < 10 and dice.random() < 0.2:
+            kills.append(batch)
+            raise Kill
+
+    results, stats = serve(qwen, jobs, fault)
+    assert results == [alone(model_of(qwen), job) for job in jobs]
+    assert stats.restarts == 10
+    assert stats.generated_tokens == sum(len(tokens) for tokens, _, _ in results)
+
+
+def test_ten_kills_in_a_row_with_no_step_between_blame_nobody(qwen):
+    jobs, kills = varied_jobs(), []
+
+    def fault(batch):
+        if len(kills) < 10:
+            kills.append(batch)
+            raise Kill
+
+    assert serve(qwen, jobs, fault)[0] == [alone(model_of(qwen), job) for job in jobs]
+
+
+@pytest.mark.parametrize(("death", "restarts"), [(Crash, 3), (Kill, 4)])
+@pytest.mark.parametrize("place", [0, 6])
+def test_a_job_that_keeps_killing_the_engine_fails_alone(qwen, death, restarts, place):
+    def fault(batch):
+        if POISON in batch.tokens:
+            raise death
+
+    jobs = without_poison(varied_jobs())
+    wanted = [alone(model_of(qwen), job) for job in jobs]
+    jobs.insert(place, job_of([1, POISON], 9))
+    results, stats = serve(qwen, jobs, fault)
+    assert "keeps stopping the engine" in results.pop(place)
+    assert (results, stats.restarts) == (wanted, restarts)
+
+
+def test_a_job_that_crashes_the_engine_only_now_and_then_is_found_too(qwen):
+    steps = []
+
+    def fault(batch):
+        if POISON in batch.tokens:
+            steps.append(batch)
+            if len(steps) % 5 == 0:
+                raise Crash
+
+    jobs = [job_of([1], 0, 200, logit_bias={POISON: 100.0}), job_of([2], 1, 200, **HARMLESS)]
+    [error, result], stats = serve(qwen, jobs, fault, speculative_method="off")
+    assert "keeps stopping the engine" in error
+    assert (result, stats.restarts) == (alone(model_of(qwen), jobs[1]), 5)
+
+
+def test_a_crash_that_needs_company_fails_nobody(qwen):
+    def fault(batch):
+        if len(batch.starts) > 2:
+            raise Crash
+
+    jobs = varied_jobs()[:3]
+    assert serve(qwen, jobs, fault)[0] == [alone(model_of(qwen), job) for job in jobs]
+
+
+def test_many_fatal_choices_of_one_request_cost_no_more_restarts_than_one(qwen):
+    def fault(batch):
+        raise Crash
+
+    async def main():
+        async with handle_on(qwen, fault) as handle:
+            with handle.submit([job_of([1], id) for id in range(20)]) as updates:
+                assert all([(await updates.get()).error for _ in range(20)])
+            assert handle.stats.restarts == 3
+
+    asyncio.run(main())
+
+
+def test_restarts_that_keep_failing_end_with_the_cause(qwen):
+    loads, replies = [], []
+
+    def load():
+        loads.append(None)
+        if len(loads) > 1:
+            raise Crash
+
+    def fault(batch):
+        raise Kill
+
+    async def main():
+        async with handle_on(qwen, fault, load) as handle:
+            with handle.submit([job_of([1])]) as updates:
+                while handle.is_running:
+                    await asyncio.sleep(0)
+                assert handle.outage.message == "The engine is restarting. It died."
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.Future()
+                replies.extend([await read(updates), await ask(handle, job_of([1], 1))])
+
+    with pytest.RaisesGroup(pytest.RaisesExc(TreadleError, match="keep failing. It died.")):
+        asyncio.run(main())
+    assert len(loads) == 1 + 3
+    assert ["keep failing" in reply for reply in replies] == [True, True]
+
+
+def test_a_reader_that_falls_behind_holds_no_blocks_and_misses_nothing(qwen, monkeypatch):
+    monkeypatch.setattr(process, "MOST_UNREAD", 10)
+    slow, quick = (job_of([id], id, 95, temperature=1) for id in range(2))
+
+    async def main():
+        async with handle_on(qwen) as handle:
+            with handle.submit([slow]) as updates:
+                assert await ask(handle, quick) == alone(model_of(qwen), quick)
+                stats = handle.stats
+                assert (updates.qsize(), stats.waiting, stats.blocks_used) == (10, 1, 0)
+                return await read(updates)
+
+    assert asyncio.run(main()) == alone(model_of(qwen), slow)
+
+
+def test_a_job_that_cannot_cross_the_socket_fails_alone(qwen):
+    jobs = [job_of([True], 0), job_of([1], 1, cache_salt="\ud800"), job_of([1], 2, seed=2**70)]
+    results, stats = serve(qwen, [*jobs, job_of([1], 3)])
+    assert ["malformed" in result for result in results] == [True, True, True, False]
+    assert stats.restarts == 0
