@@ -129,7 +129,9 @@ def test_ten_kills_at_any_moment_change_no_reply(qwen, seed):
     jobs, dice, kills = varied_jobs(), random.Random(seed), []
 
     def fault(batch):
-        if len(kills) < 10 and dice.random() < 0.2:
+        # Four kills of one job that is alone in its batch and gains no token would convict it.
+        is_fair = len(kills) < 3 or len(batch.starts) > 2
+        if len(kills) < 10 and is_fair and dice.random() < 0.4:
             kills.append(batch)
             raise Kill
 
@@ -150,7 +152,7 @@ def test_ten_kills_in_a_row_with_no_step_between_blame_nobody(qwen):
     assert serve(qwen, jobs, fault)[0] == [alone(model_of(qwen), job) for job in jobs]
 
 
-@pytest.mark.parametrize(("death", "restarts"), [(Crash, 3), (Kill, 4)])
+@pytest.mark.parametrize(("death", "restarts"), [(Crash, 3), (Kill, 5)])
 @pytest.mark.parametrize("place", [0, 6])
 def test_a_job_that_keeps_killing_the_engine_fails_alone(qwen, death, restarts, place):
     def fault(batch):

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from treadle.engine.child import Death
 from treadle.engine.messages import Job, Update
 
-# A job is given up after it alone was at work in two crashes, or in three kills, which may have
+# A job is given up after it alone was at work in two crashes, or in four kills, which may have
 # come from outside.
-_CRASH_BLAME, _KILL_BLAME, _MOST_BLAME = 3, 2, 6
+_CRASH_BLAME, _KILL_BLAME, _MOST_BLAME = 2, 1, 4
 # After so many crashes it never shares a batch again, and new tokens no longer clear it.
 _MOST_SHARED_CRASHES = 3
 

@@ -54,6 +54,7 @@ class Update(Struct, array_like=True):
     error: str | None = None
     cached_tokens: int = 0  # of the prompt; set in the first update
     scheduled_at: float = 0  # time.monotonic() when it left the queue; set in the first update
+    engine: str = "0"  # the label of the engine that gave it; set on the server's side
 
 
 class Limits(Struct, tag=True):

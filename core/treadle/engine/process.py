@@ -4,11 +4,10 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 from msgspec.structs import astuple
@@ -16,6 +15,7 @@ from msgspec.structs import astuple
 from treadle.config import EngineConfig
 from treadle.engine import wire
 from treadle.engine.child import Child, Death
+from treadle.engine.handle import Member, Outage
 from treadle.engine.ledger import Entry, Submission, find_culprit
 from treadle.engine.messages import Cancel, Description, Job, Limits, Stats, Update
 from treadle.errors import TreadleError, describe
@@ -27,12 +27,6 @@ MOST_UNREAD = 2048
 _FAILURE_COST, _KILL_COST, _MOST_COST = 4, 1, 12
 _PAUSE_SECONDS = 0.25  # for each unit of that cost
 _SETTLED_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class Outage:
-    state: Literal["loading", "restarting", "stopped"]
-    message: str
 
 
 class EngineProcess:
@@ -53,6 +47,10 @@ class EngineProcess:
     @property
     def is_running(self) -> bool:
         return self.outage is None
+
+    @property
+    def members(self) -> Mapping[str, Member]:
+        return {"0": self}
 
     @property
     def open_jobs(self) -> int:
@@ -94,7 +92,7 @@ class EngineProcess:
     def submit(self, jobs: Sequence[Job]) -> Iterator[asyncio.Queue[Update]]:
         """The jobs' updates, through any restarts. Leaving the block cancels those still open."""
         submission = Submission(self._resume)
-        submission.entries = [Entry(job, submission) for job in jobs]
+        submission.entries = [Entry(job, submission, list(job.generated)) for job in jobs]
         try:
             self._entries.update((entry.job.id, entry) for entry in submission.entries)
             if self.outage and self.outage.state == "stopped":
