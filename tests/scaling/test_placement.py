@@ -72,7 +72,7 @@ def test_a_cpu_quota_is_shared(tmp_path):
     files = {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "400000 100000"}
     root = machine(tmp_path, {0: "0-7", 1: "8-15"}, files=files)
     assert [threads for _, threads in shares(root, range(16), "auto")] == [2, 2]
-    with pytest.raises(TreadleError, match="only 4 can be used .the cgroup allows 4 CPUs"):
+    with pytest.raises(TreadleError, match=r"only 4 can be used \(the cgroup allows 4 CPUs"):
         shares(root, range(16), 5)
 
 
