@@ -7,10 +7,11 @@ from collections.abc import AsyncIterator, Sequence
 import msgspec
 
 from treadle.text.reply import Piece, Reply
+from treadle_api.http.bodies.completions import ChoicesBody
+from treadle_api.http.bodies.reading import Json
 from treadle_api.http.delivery import Delivery, Pieces
 from treadle_api.http.errors import error_reply
-from treadle_api.http.formats import Format, Json
-from treadle_api.http.schemas import Body
+from treadle_api.http.formats import Format
 from treadle_api.http.service import Service
 
 _DONE = b"data: [DONE]\n\n"
@@ -18,7 +19,7 @@ _DONE = b"data: [DONE]\n\n"
 
 class Generation(Delivery):
     def __init__(
-        self, service: Service, body: Body, replies: Sequence[Reply], format: Format
+        self, service: Service, body: ChoicesBody, replies: Sequence[Reply], format: Format
     ) -> None:
         super().__init__(service, replies, body.stream)
         self._request = body
@@ -35,16 +36,23 @@ class Generation(Delivery):
         async for index, piece in pieces:
             wholes[index].extend(piece)
         choices = [self._format.whole(index, whole) for index, whole in enumerate(wholes)]
-        return {**self._head, "choices": choices, "usage": self._usage()}
+        about_prompt = self._format.about_prompt(wholes[0])
+        return {**self._head, "choices": choices, "usage": self._usage(), **about_prompt}
 
     async def events(self, pieces: Pieces) -> AsyncIterator[bytes]:
         with_usage = self._request.stream_options.include_usage
+        with_running_usage = with_usage and self._request.stream_options.continuous_usage_stats
         head = {**self._head, "usage": None} if with_usage else self._head
         begun: set[int] = set()
         async for index, piece in pieces:
             choice = self._format.chunk(index, piece, is_first=index not in begun)
+            chunk: Json = {**head, "choices": [choice]}
+            if not begun:
+                chunk |= self._format.about_prompt(piece)
+            if with_running_usage:
+                chunk["usage"] = self._usage()
             begun.add(index)
-            yield _event({**head, "choices": [choice]})
+            yield _event(chunk)
         if with_usage:
             yield _event({**head, "choices": [], "usage": self._usage()})
         yield _DONE
@@ -53,12 +61,16 @@ class Generation(Delivery):
         return _event(error_reply(error)[1]) + _DONE
 
     def _usage(self) -> Json:
-        prompt = sum(len(reply.job.prompt) for reply in self._replies[:: self._request.n])
+        firsts = self._replies[:: self._request.n]
+        prompt = sum(len(reply.job.prompt) for reply in firsts)
+        reasoning = sum(reply.reasoning_tokens for reply in self._replies)
         completion = sum(reply.generated for reply in self._replies)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
 

@@ -1,6 +1,6 @@
 """From a conversation to its prompt, and to what its reply may hold."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +26,7 @@ class Chat:
     reasoning_effort: str | None = None
     reasoning_parser: str = "auto"
     tools: Sequence[Mapping[str, Any]] = ()  # in the form of OpenAI's chat completions
-    callable_tools: Sequence[str] = ()  # those that tool_choice leaves
+    callable_tools: Collection[str] = ()  # those that tool_choice leaves
     must_call: bool = False
     one_call: bool = False
     tool_call_parser: str = "auto"

@@ -35,6 +35,7 @@ class Options:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     cache_salt: str | None = None
+    prompt_field: str | None = None  # the request's name for its prompt
     shape_field: str | None = None  # the request's name for its schema, regex, choices or grammar
 
 
@@ -83,7 +84,7 @@ class Frontend:
     ) -> tuple[str, list[int]]:
         arguments = template_arguments(chat, self.tokenizer)
         text = self.tokenizer.render_chat(chat.messages, **arguments)
-        self._refuse_if_hopeless(text, "messages", options, is_for_model)
+        self._refuse_if_hopeless(text, options.prompt_field or "messages", options, is_for_model)
         if options.add_special_tokens:
             return text, self.tokenizer.encode(text)
         # Not from the text: some tokenizers read a marker in a message apart from the template's.
@@ -111,7 +112,7 @@ class Frontend:
         rules: Rules,
         markup: Markup | None,
     ) -> list[Reply]:
-        field = "messages" if markup else "prompt"
+        field = options.prompt_field or ("messages" if markup else "prompt")
         tokens = self._truncated(prompt, params, options.truncate_prompt_tokens)
         if not tokens:
             raise InvalidRequestError(f"{field} is empty. Send at least one token.", field)

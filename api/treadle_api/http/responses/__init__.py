@@ -1,0 +1,1 @@
+"""/v1/responses, with nothing stored between requests."""
