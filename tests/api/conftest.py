@@ -1,6 +1,7 @@
+import openai
 import pytest
 
-from tests.support import models
+from tests.support import chat_models, models
 from tests.support.servers import serving
 
 
@@ -19,3 +20,17 @@ def tiny(tmp_path_factory):
     models.save_model(folder, "qwen2", max_position_embeddings=1_000_000)
     with serving("--model", folder, "--served-model-name", "tiny", "--max-num-seqs", 1) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def _stage():
+    with chat_models.acting_server() as server:
+        yield server
+
+
+@pytest.fixture
+def actor(_stage):
+    """A server whose model thinks and calls tools, and says whatever is in `engine.line`."""
+    _stage.engine.line, _stage.engine.size, _stage.engine.error = "ok", 1, None
+    _stage.client = openai.OpenAI(base_url=f"{_stage.url}/v1", api_key="none", max_retries=0)
+    return _stage

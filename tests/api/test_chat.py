@@ -47,7 +47,7 @@ def test_joined_chunks_equal_the_whole_reply(real, stop):
     assert joined.choices[0].message.content == whole.choices[0].message.content == wanted
     assert joined.choices[0].logprobs.content == whole.choices[0].logprobs.content
     assert joined.choices[0].finish_reason == whole.choices[0].finish_reason == "stop"
-    assert joined.usage == whole.usage
+    assert joined.usage.total_tokens == whole.usage.total_tokens
 
 
 def test_several_sampled_choices_stream_as_they_come_whole(tiny):

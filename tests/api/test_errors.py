@@ -6,7 +6,14 @@ import pytest
 
 HELLO = [{"role": "user", "content": "hello"}]
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
-VALID = {"completions": {"prompt": "hello"}, "chat/completions": {"messages": HELLO}}
+VALID = {
+    "completions": {"prompt": "hello"},
+    "chat/completions": {"messages": HELLO},
+    "responses": {"input": "hello"},
+}
+DEEP = json.loads("[" * 130 + "]" * 130)
+UNIQUE = {"type": "object", "properties": {"a": {"uniqueItems": True}}}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": UNIQUE}}
 
 
 @pytest.mark.parametrize(
@@ -42,8 +49,30 @@ VALID = {"completions": {"prompt": "hello"}, "chat/completions": {"messages": HE
         ("chat/completions", {"messages": [{"role": "user", "content": "\udfff"}]}, "messages"),
         ("chat/completions", {"messages": IMAGE}, "messages[0].content[0].type"),
         ("chat/completions", {"top_logprobs": 2}, "top_logprobs"),
-        ("chat/completions", {"response_format": {"type": "json_object"}}, "response_format"),
-        ("chat/completions", {"tools": [{"type": "function"}]}, "tools"),
+        ("chat/completions", {"response_format": {"type": "json_schema"}}, "response_format"),
+        ("chat/completions", {"tools": [{"type": "function"}]}, "tools[0].function"),
+        ("chat/completions", {"tools": [TOOL]}, "tools"),
+        ("chat/completions", {"tools": [TOOL, TOOL], "tool_choice": "none"}, "tools"),
+        ("chat/completions", {"tools": [TOOL], "tool_choice": "required"}, "tools[0]"),
+        ("chat/completions", {"tool_choice": "required"}, "tool_choice"),
+        ("chat/completions", {"guided_json": UNIQUE}, "guided_json"),
+        ("chat/completions", {"guided_json": {}, "guided_regex": "a"}, "guided_regex"),
+        ("chat/completions", {"guided_regex": "a", "min_tokens": 2}, "min_tokens"),
+        ("chat/completions", {"chat_template_kwargs": {"tokenize": 0}}, "chat_template_kwargs"),
+        ("chat/completions", {"chat_template_kwargs": {"a": DEEP}}, "chat_template_kwargs"),
+        ("chat/completions", {"chat_template": "{{ 1 }}"}, "chat_template"),
+        ("chat/completions", {"documents": [{"text": "a"}]}, "documents"),
+        ("chat/completions", {"reasoning_effort": "high"}, "reasoning_effort"),
+        ("chat/completions", {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ("completions", {"n": 129}, "n"),
+        ("completions", {"best_of": 2}, "best_of"),
+        ("completions", {"prompt": ["a"] * 9, "n": 128}, "prompt"),
+        ("completions", {"stop": ["a"] * 257}, "stop"),
+        ("completions", {"stop": "a" * 1025}, "stop"),
+        ("responses", {"previous_response_id": "a"}, "previous_response_id"),
+        ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
+        ("responses", {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ("responses", {"truncation": "auto"}, "truncation"),
     ],
     ids=lambda value: ascii(value)[:40],
 )
@@ -57,7 +86,9 @@ def test_a_bad_request_is_a_400_that_names_its_field(tiny, route, changes, field
 
 
 @pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 10**5, b'{"\\ud800":1}'], ids=len
+    "body",
+    [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 10**5, b'{"\\ud800":1}', b"1," * 2**21],
+    ids=len,
 )
 def test_a_body_that_is_not_a_request_is_a_400(tiny, body):
     response = httpx.post(f"{tiny.url}/v1/completions", content=body)

@@ -62,7 +62,7 @@ class _Routes:
         return json_response({"version": __version__})
 
     async def models(self, request: Request) -> Response:
-        cards = [self._model_card(name) for name in self._settings.served_model_names]
+        cards = [self._model_card(name) for name in self._service.settings.served_model_names]
         return json_response({"object": "list", "data": cards})
 
     async def model(self, request: Request) -> Response:

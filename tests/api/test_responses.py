@@ -1,0 +1,107 @@
+import json
+
+import openai
+import pydantic
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+
+from tests.support.chat_models import WEATHER
+from tests.support.specification import conforming, events
+
+TOOL = {"type": "function", **WEATHER}
+ARGUMENTS = '{"city": "Oslo"}'
+CALL = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
+
+
+def without_ids(response):
+    names = ("id", "call_id", "created_at", "completed_at")
+    return json.loads(
+        json.dumps(response), object_hook=lambda o: {k: v for k, v in o.items() if k not in names}
+    )
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_the_events_conform_and_add_up_to_the_whole_response(actor, size):
+    actor.engine.line, actor.engine.size = f"<think>Hm.</think>\n\nWait.{CALL}\n{CALL}Done.", size
+    body = {"input": "hi", "tools": [TOOL], "instructions": "Be brief.", "metadata": {"a": "b"}}
+    whole = conforming(Response, actor.http.post("/v1/responses", json=body).text)
+    stream = actor.http.post("/v1/responses", json={**body, "stream": True})
+    seen = [conforming(ResponseStreamEvent, event) for event in events(stream)]
+
+    assert [event["sequence_number"] for event in seen] == list(range(len(seen)))
+    assert (seen[0]["type"], seen[-1]["type"]) == ("response.created", "response.completed")
+    assert without_ids(seen[-1]["response"]) == without_ids(whole)
+    items = seen[-1]["response"]["output"]
+    kinds = ["reasoning", "message", "function_call", "function_call", "message"]
+    assert [item["type"] for item in items] == kinds
+    assert [e["item"] for e in seen if e["type"] == "response.output_item.done"] == items
+    for item, text in zip(items, ["Hm.", "Wait.", ARGUMENTS, ARGUMENTS, "Done."], strict=True):
+        deltas = [e["delta"] for e in seen if "delta" in e and e["item_id"] == item["id"]]
+        assert "".join(deltas) == (item.get("arguments") or item["content"][0]["text"]) == text
+    assert whole["usage"]["input_tokens_details"]["cached_tokens"] == 3
+    assert whole["usage"]["output_tokens_details"]["reasoning_tokens"] == 5
+
+
+def test_its_output_goes_back_in_as_the_same_chat_would(actor):
+    actor.engine.line = f"<think>Hm.</think>\n\nWait.{CALL}"
+    question = {"role": "user", "content": [{"type": "input_text", "text": "hi"}]}
+    with actor.client.responses.stream(model="tiny", input=[question], tools=[TOOL]) as stream:
+        output = stream.get_final_response().output
+    call_id = output[-1].call_id
+    result = {"type": "function_call_output", "call_id": call_id, "output": "sunny"}
+    actor.client.responses.create(
+        model="tiny", instructions="a", input=[question, *output, result], tools=[TOOL]
+    )
+    call = {"id": call_id, "function": {"name": "weather", "arguments": json.loads(ARGUMENTS)}}
+    meant = [
+        {"role": "system", "content": "a"},
+        {"role": "user", "content": "hi"},
+        {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "content": "sunny", "tool_call_id": call_id},
+    ]
+    tools = [{"type": "function", "function": WEATHER}]
+    wanted = actor.engine.loaded.apply_chat_template(meant, tools, add_generation_prompt=True)
+    assert actor.engine.job.prompt == wanted["input_ids"]
+
+
+def test_a_response_that_is_cut_short_or_fails_says_so(actor):
+    actor.engine.line = "abc"
+    body = {"input": "hi", "max_output_tokens": 2, "stream": True}
+    last = conforming(ResponseStreamEvent, events(actor.http.post("/v1/responses", json=body))[-1])
+    assert last["type"] == "response.incomplete"
+    assert last["response"]["incomplete_details"] == {"reason": "max_output_tokens"}
+    assert last["response"]["output"][0]["status"] == "incomplete"
+
+    actor.engine.error = "It broke."
+    last = conforming(ResponseStreamEvent, events(actor.http.post("/v1/responses", json=body))[-1])
+    assert (last["type"], last["response"]["error"]["message"]) == ("response.failed", "It broke.")
+    with pytest.raises(openai.APIError, match="It broke"):
+        list(actor.client.responses.create(model="tiny", input="hi", stream=True))
+
+
+def test_text_and_logprobs_are_those_of_a_chat(real):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    shared = {"model": "smol", "temperature": 0, "top_logprobs": 2}
+    [choice] = (
+        real.client().chat.completions.create(messages=question, logprobs=True, **shared).choices
+    )
+    response = conforming(Response, real.post("responses", input=question, **shared).text)
+    [content] = response["output"][0]["content"]
+    assert content["text"] == choice.message.content
+    wanted = choice.logprobs.content[:-1]  # the end token has no text
+    assert [entry["token"] for entry in content["logprobs"]] == [entry.token for entry in wanted]
+    got = [entry["top_logprobs"][1]["logprob"] for entry in content["logprobs"]]
+    assert got == pytest.approx([entry.top_logprobs[1].logprob for entry in wanted], abs=1e-3)
+
+
+def test_structured_output_and_forced_calls(tiny):
+    class Verdict(pydantic.BaseModel):
+        is_true: bool
+
+    shared = {"model": "tiny", "input": "hi", "max_output_tokens": 200}
+    with tiny.client().responses.stream(text_format=Verdict, **shared) as stream:
+        assert isinstance(stream.get_final_response().output_parsed, Verdict)
+    choice = {"type": "function", "name": "Verdict"}
+    tools = [TOOL, openai.pydantic_function_tool(Verdict)]
+    [call] = tiny.client().responses.parse(tools=tools, tool_choice=choice, **shared).output
+    assert isinstance(call.parsed_arguments, Verdict)
