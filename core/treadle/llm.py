@@ -29,6 +29,7 @@ class LLM:
         folder = find_model(config)
         tokenizer = open_tokenizer(config, folder)
         self._engine = Engine(load_model(config, folder), config)
+        self._engine.use_tokenizer(tokenizer.to_json)
         self._frontend = Frontend(folder, tokenizer, self._engine.model.limits, config)
         self._lock = threading.Lock()
 

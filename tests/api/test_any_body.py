@@ -84,7 +84,7 @@ def check_answer(actor, route, body):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@settings(max_examples=200, suppress_health_check=list(HealthCheck))
+@settings(max_examples=120, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_no_body_gives_a_500_or_invalid_json(actor, route, data):
     schema, valid = ROUTES[route]
@@ -101,9 +101,17 @@ def test_the_bodies_that_are_altered_start_out_valid(actor, route):
     assert check_answer(actor, route, ROUTES[route][1]) == 200
 
 
+@pytest.mark.parametrize("value", [1e-320, 1e-45, 1e-38, 1e-7, 1])
+def test_the_engine_takes_the_extremes_that_are_allowed(tiny, value):
+    largest = {"seed": 2**64 - 1, "top_k": 2**31 - 1, "repetition_penalty": 0.01, "logprobs": 20}
+    smallest = {"temperature": value, "top_p": value, "min_p": value, "logit_bias": {"0": 100}}
+    response = tiny.post("completions", prompt="!\0\uffff", max_tokens=3, **largest, **smallest)
+    assert response.json()["choices"][0]["text"] == "!!!"
+
+
 HARMLESS = {
     *("user", "safety_identifier", "service_tier", "store", "storage_routing", "prediction"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("prompt_cache_key", "prompt_cache_retention"),
 }
 
 

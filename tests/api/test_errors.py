@@ -65,6 +65,7 @@ TOOL = {"type": "function", "function": {"name": "f", "parameters": UNIQUE}}
         ("chat/completions", {"reasoning_effort": "high"}, "reasoning_effort"),
         ("chat/completions", {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ("completions", {"n": 129}, "n"),
+        ("completions", {"n": 128, "guided_json": {"title": "a" * 300_000}}, "n"),
         ("completions", {"best_of": 2}, "best_of"),
         ("completions", {"prompt": ["a"] * 9, "n": 128}, "prompt"),
         ("completions", {"stop": ["a"] * 257}, "stop"),

@@ -1,5 +1,6 @@
 """The Python API, and each sampling parameter through it."""
 
+import json
 import shutil
 from collections import Counter
 
@@ -137,3 +138,19 @@ def test_none_is_the_default_and_token_ids_may_be_a_tensor(llm):
     wanted = complete(llm, frequency_penalty=0.5)
     for prompt in (torch.tensor(PROMPT), [torch.tensor(PROMPT).numpy()]):
         assert complete(llm, prompt, frequency_penalty=0.5, min_tokens=None, **nothing) == wanted
+
+
+def test_structured_output(llm):
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
+    assert list(map(type, json.loads(complete(llm, json_schema=schema).text))) == [bool, bool]
+    [reply] = llm.chat([{"role": "user", "content": "a"}], SamplingParams(choice=["yes", "no"]))
+    assert (reply.text in ("yes", "no"), reply.finish_reason) == (True, "stop")
+
+
+def test_a_chats_thinking_is_kept_apart(qwen):
+    template = "{{ messages[0].content }}{% if think %}<think>{% endif %}{# </think> #}"
+    thinker, messages = LLM(qwen, chat_template=template), [{"role": "user", "content": "a"}]
+    params = SamplingParams(max_tokens=3, logit_bias={0: 100})
+    [plain] = thinker.chat(messages, params)
+    [thought] = thinker.chat(messages, params, chat_template_kwargs={"think": True})
+    assert (plain.reasoning, plain.text, thought.reasoning, thought.text) == ("", "!!!", "!!!", "")

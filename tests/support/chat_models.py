@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tests.support import models
 from tests.support.scripted import ScriptedEngine, scripted_server
+from treadle.engine import wire
 from treadle.engine.messages import Limits, Update
 from treadle.text.frontend import Frontend
 from treadle.text.tokenizer import Tokenizer
@@ -75,7 +76,7 @@ class Actor(ScriptedEngine):
 
     @contextlib.contextmanager
     def submit(self, jobs):
-        self.job = jobs[0]
+        [self.job] = wire.Decoder(wire.ToEngine).feed(wire.encode(jobs[0]))
         with super().submit(jobs) as updates:
             for job in jobs:
                 tokens = self.loaded.encode(self.line) + ([] if self.error else [models.END])

@@ -9,7 +9,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from treadle import __version__
+from treadle import InvalidRequestError, __version__
+from treadle.engine.messages import Job
 from treadle.text.frontend import Frontend, Options
 from treadle.text.reply import Piece
 from treadle_api.http.bodies.completions import (
@@ -29,6 +30,7 @@ from treadle_api.http.service import Service
 
 _Body = TypeVar("_Body", bound=Addressed)
 _LARGE_BODY = 128_000
+_MAX_COPIED_BYTES = 32_000_000
 
 
 def api_routes(service: Service) -> list[Route]:
@@ -102,14 +104,16 @@ class _Routes:
     def chat(self, body: ChatBody, frontend: Frontend) -> Response:
         chat, params = body.chat(self._settings), body.params(self._settings.max_logprobs)
         replies = frontend.prepare_chat(chat, params, body.options())
+        _check_copies(replies[0].job, body.n)
         scores = Scores(frontend.tokenizer, body.return_tokens_as_token_ids)
         return Generation(self._service, body, replies, ChatFormat(body, replies, scores))
 
     def complete(self, body: CompletionBody, frontend: Frontend) -> Response:
         params, options = body.params(self._settings.max_logprobs), body.options()
-        replies, echoes = [], []
-        for prompt in body.prompts():
+        prompts, replies, echoes = body.prompts(), [], []
+        for prompt in prompts:
             choices = frontend.prepare(prompt, params, options)
+            _check_copies(choices[0].job, len(prompts) * body.n)
             replies += choices
             tokens = choices[0].job.prompt
             whole = tokens if options.truncate_prompt_tokens else prompt
@@ -137,3 +141,14 @@ class _Routes:
     def detokenize(self, body: DetokenizeBody, frontend: Frontend) -> Response:
         frontend.check_ids(body.tokens, "tokens")
         return json_response({"prompt": frontend.tokenizer.decode(body.tokens)})
+
+
+def _check_copies(job: Job, count: int) -> None:
+    """The engine is sent a copy of these for each reply."""
+    size = len(job.grammar or "") + 16 * (len(job.logit_bias) + len(job.end_tokens))
+    if size * count > _MAX_COPIED_BYTES:
+        raise InvalidRequestError(
+            f"The schema, logit_bias or stop_token_ids is too large for {count} replies at once. "
+            "Lower n, or send fewer prompts.",
+            "n",
+        )

@@ -48,7 +48,8 @@ class Frontend:
     ) -> None:
         self.tokenizer = tokenizer
         self.limits = limits
-        self._defaults = read_defaults(folder, tokenizer.eos_token_id)
+        source = config.generation_config if config else "auto"
+        self._defaults = read_defaults(folder, tokenizer.eos_token_id, source)
         self._ids = itertools.count()
         self._seeds = random.Random(config.seed if config else None)
         self._checker = GrammarChecker()
@@ -132,6 +133,7 @@ class Frontend:
             )
         top_k = max(0, _given(params.top_k, defaults.top_k))
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        bias = dict(params.logit_bias)
         jobs = (
             Job(
                 id=next(self._ids),
@@ -148,7 +150,7 @@ class Frontend:
                 presence_penalty=params.presence_penalty,
                 frequency_penalty=params.frequency_penalty,
                 repetition_penalty=_given(params.repetition_penalty, defaults.repetition_penalty),
-                logit_bias=dict(params.logit_bias),
+                logit_bias=bias,
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs,
                 grammar=grammar,

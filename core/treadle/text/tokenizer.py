@@ -72,10 +72,6 @@ class Tokenizer:
         return str(self._backend.decode_batch([tokens], skip_special_tokens=False)[0])
 
     def chat_template(self, with_tools: bool = False) -> Template:
-        if not self._tokenizer.chat_template:
-            raise InvalidRequestError(
-                "This model has no chat template. Send it a plain prompt instead.", "messages"
-            )
         try:
             return Template(self._tokenizer.get_chat_template(tools=[] if with_tools else None))
         except ValueError as error:
@@ -91,7 +87,6 @@ class Tokenizer:
         return list(self._apply_template(messages, **options, **arguments))
 
     def _apply_template(self, messages: Sequence[Mapping[str, Any]], /, **arguments: Any) -> Any:
-        self.chat_template()
         arguments.setdefault("add_generation_prompt", True)
         try:
             return self._tokenizer.apply_chat_template(list(messages), **arguments)

@@ -75,6 +75,11 @@ class StreamOptions(Object):
     continuous_usage_stats: bool = False
 
 
+class _CacheOptions(Object):
+    ignored = frozenset({"mode", "ttl", "comparison_response_id"})
+    switched_off: ClassVar[SwitchedOff] = {"prewarm": (False,)}
+
+
 class Addressed(Object):
     model: str | None = None
 
@@ -82,7 +87,7 @@ class Addressed(Object):
 class Body(Addressed):
     ignored = frozenset(
         {"user", "safety_identifier", "service_tier", "store", "request_id", "prediction"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+        | {"prompt_cache_key", "prompt_cache_retention"}
         | {"guided_decoding_backend", "spaces_between_special_tokens", "storage_routing"}
     )
     switched_off: ClassVar[SwitchedOff] = {
@@ -96,6 +101,7 @@ class Body(Addressed):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     metadata: Json = {}
+    prompt_cache_options: _CacheOptions | None = None
     seed: int | None = None
     temperature: float | None = None
     top_k: int | None = None

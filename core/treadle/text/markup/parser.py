@@ -17,6 +17,7 @@ Kind = Literal["reasoning", "text", "call", "arguments"]
 TOOL_NAME = re.compile(r"[\w.:/-]*")
 AFTER_THINKING = "\n\n"
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_MOST_MISSES = 16  # each one reads ahead, perhaps to the end
 
 
 @dataclass(slots=True)
@@ -48,6 +49,7 @@ class Parser:
         self._markup = markup
         self._reader = Reader()
         self._parts: list[Part] = []
+        self._misses = 0
         self._steps = self._reply()
 
     def feed(self, text: str, is_last: bool = False) -> list[Part]:
@@ -173,15 +175,16 @@ class Parser:
         # Unmarked JSON is more often an answer, which must not be held back.
         first_keys = [""] if is_marked else [f'"{key}"' for key in ("type", *_ARGUMENT_KEYS)]
         for key in first_keys:
-            if (yield from reader.take("{", key)):
+            if self._misses < _MOST_MISSES and (yield from reader.take("{", key)):
                 reader.at = start
                 yield from reader.take("")
                 yield from reader.json_object(None, format.closing)
                 name, arguments = _read_call(reader.text[start : reader.at].strip())
                 if self._is_tool(name, is_marked):
-                    self._parts += [Part("call", name, format.new_id())]
+                    self._parts.append(Part("call", name, format.new_id()))
                     self._give("arguments", arguments)
                     return True
+                self._misses += 1
                 break
         reader.at = start
         return False

@@ -17,17 +17,26 @@ _LIMITS = {resource.RLIMIT_CPU: 5, resource.RLIMIT_AS: 4 << 30, resource.RLIMIT_
 _STACK_BYTES = 4 << 20  # half of the engine's
 
 
+def _problem(grammar: str, tokenizer: LLTokenizer) -> str:
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+    if matcher.is_error():
+        return matcher.get_error()
+    if warnings := matcher.get_grammar_warnings():  # some of the grammar would be ignored
+        return warnings[0]
+    matcher.compute_bitmask()
+    return f"no text can match it: {matcher.get_error()}" if matcher.is_error() else ""
+
+
 def _first_failure(grammars: list[str]) -> tuple[int, str] | None:
-    tokenizer, limits = LLTokenizer("byte"), LLParserLimits(verbose_errors=False)
+    tokenizer = LLTokenizer("byte")
     for index, grammar in enumerate(grammars):
-        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-        # A warning means that some of the grammar would be ignored.
-        problems = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
-        if problems:
-            return index, problems[0]
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            return index, f"no text can match it: {matcher.get_error()}"
+        try:
+            problem = _problem(grammar, tokenizer)
+        except BaseException as error:  # which a panic in Rust is
+            problem = repr(error)
+        if problem:
+            return index, problem
     return None
 
 
