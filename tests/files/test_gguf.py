@@ -165,17 +165,20 @@ def test_a_real_byte_level_vocabulary_gives_its_tokenizers_ids(tmp_path):
 
 def test_sentence_piece_joins_by_score_and_falls_back_on_bytes(tmp_path):
     pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -2.0, "bc": -1.0, "▁a": -3.0}
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    pieces |= {"<end_of_turn>": 0.0, "</s>": 0.0}
+    tokens = ["<unk>", "<s>", "<eos>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
     extra = {
         "tokenizer.ggml.model": "llama",
         "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * len(pieces),
+        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * (len(pieces) - 1) + [4],
         "tokenizer.ggml.scores": [0.0] * 259 + list(pieces.values()),
         "tokenizer.ggml.bos_token_id": 1,
         "tokenizer.ggml.eos_token_id": 2,
     }
     path = save_gguf(tmp_path / "a.gguf", random_model("llama"), "llama", extra=extra)
-    tokenizer = open_tokenizer(*found(path))
+    config, folder = found(path)
+    assert {tokens[i] for i in read_defaults(folder, None).end_tokens} == {"<eos>", "<end_of_turn>"}
+    tokenizer = open_tokenizer(config, folder)
     ids = tokenizer.encode("abc ab\n")
     assert [tokens[i] for i in ids] == ["<s>", "▁a", "bc", "▁", "ab", "<0x0A>"]
     assert b"".join(map(tokenizer.token_bytes, ids[1:])) == b" abc ab\n"

@@ -43,10 +43,10 @@ _SPLITS: dict[str, tuple[str, ...]] = {
 # These take a whole word that is in the vocabulary without merging, and start with a token.
 _WHOLE_WORDS = (*_LLAMA3, "tekken")
 # Many files name only the end of a text, while their chat template ends a turn with another.
-_END_TOKENS = frozenset(
-    {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
-    | {"<end_of_turn>", "<eos>", "</s>"}
-)
+_TURN_ENDS = frozenset({"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"})
+_ENDS = _TURN_ENDS | {"<|end_of_text|>", "<|endoftext|>", "<eos>", "</s>"}
+# Files of fine-tunes often mark these as text. "</s>" is not among them: to Gemma, it is HTML.
+_ALWAYS_CONTROL = _TURN_ENDS | {"<|im_start|>", "<start_of_turn>", "<|endoftext|>"}
 _SPACE = "▁"
 
 
@@ -56,14 +56,18 @@ class Vocabulary:
     def __init__(self, header: Header) -> None:
         self._path, self._metadata = header.path, header.metadata
         self._tokens: list[str] = header.metadata["tokenizer.ggml.tokens"]
-        self._types: list[int] = self._get("token_type") or [TokenType.NORMAL] * len(self._tokens)
+        types = self._get("token_type") or [TokenType.NORMAL] * len(self._tokens)
+        self._types: list[int] = [
+            TokenType.CONTROL if token in _ALWAYS_CONTROL else kind
+            for token, kind in zip(self._tokens, types, strict=True)
+        ]
 
     def end_tokens(self) -> list[int]:
         named = {self._id(role) for role in ("eos", "eot", "eom")}
         usual = {
             i
             for i, token in enumerate(self._tokens)
-            if token in _END_TOKENS and self._types[i] != TokenType.NORMAL
+            if token in _ENDS and self._types[i] == TokenType.CONTROL
         }
         return sorted(i for i in named | usual if i is not None)
 
