@@ -38,19 +38,28 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         parts = urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/")
         name, (verb, revision, *file) = parts[1], parts[2:] or ["revision", "main"]
-        commits = {hashlib.sha1(r.encode()).hexdigest(): r for r in self.server.models.get(name, {})}
+        commits = {
+            hashlib.sha1(r.encode()).hexdigest(): r for r in self.server.models.get(name, {})
+        }
         revision = commits.get(revision, revision)
         if revision not in commits.values():
             code = "RevisionNotFound" if commits else "RepoNotFound"
             return self.answer(b"", 404, {"X-Error-Code": code})
-        files, commit = self.server.models[name][revision], hashlib.sha1(revision.encode()).hexdigest()
+        files, commit = (
+            self.server.models[name][revision],
+            hashlib.sha1(revision.encode()).hexdigest(),
+        )
         digests = {path: hashlib.sha1(data).hexdigest() for path, data in files.items()}
         if verb == "resolve" and name == "gated":
             return self.answer(b"", 403, {"X-Error-Code": "GatedRepo"})
         if verb == "resolve":
             self.server.fetched.add(f"{name}/{file[0]}")
-            return self.answer(files[file[0]], 200, {"X-Repo-Commit": commit, "ETag": digests[file[0]]})
-        tree = [{"type": "file", "path": p, "size": len(files[p]), "oid": digests[p]} for p in files]
+            return self.answer(
+                files[file[0]], 200, {"X-Repo-Commit": commit, "ETag": digests[file[0]]}
+            )
+        tree = [
+            {"type": "file", "path": p, "size": len(files[p]), "oid": digests[p]} for p in files
+        ]
         info = {"id": name, "sha": commit, "siblings": [{"rfilename": path} for path in files]}
         return self.answer(json.dumps(tree if verb == "tree" else info).encode(), 200, {})
 
@@ -113,7 +122,13 @@ def test_only_what_is_needed_is_fetched_and_then_starts_offline(tmp_path):
 
 def test_one_gguf_model_is_chosen_among_many():
     parts = [f"Q8_0/m-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)]
-    files = [*parts, "m-q4_k_m.gguf", "m-q4_k_m-00001-of-00002.gguf", "m-BF16.gguf", "mmproj-F16.gguf"]
+    files = [
+        *parts,
+        "m-q4_k_m.gguf",
+        "m-q4_k_m-00001-of-00002.gguf",
+        "m-BF16.gguf",
+        "mmproj-F16.gguf",
+    ]
     assert gguf_names("a/m", files, None) == ["m-q4_k_m.gguf"]
     assert gguf_names("a/m", files, "q8_0") == parts
     with pytest.raises(TreadleError, match=r"does not name one GGUF file.* /m-BF16\.gguf"):

@@ -32,7 +32,9 @@ def words(codes, bits, places=range(8)):
 def save_packed(folder, settings, family="qwen2", shuffled=False):
     """Returns the model with the values that the random codes stand for."""
     model, method = random_model(family), settings["quant_method"]
-    own = settings["config_groups"]["group_0"]["weights"] if "config_groups" in settings else settings
+    own = (
+        settings["config_groups"]["group_0"]["weights"] if "config_groups" in settings else settings
+    )
     bits, is_symmetric = own.get("bits", own.get("num_bits")), own.get("sym", own.get("symmetric"))
     model.save_pretrained(folder)
     models.byte_tokenizer().save_pretrained(folder)
@@ -78,7 +80,11 @@ CASES = {
     "gptq": (GPTQ, "sym_int4", {}),
     "gptq, gpt2": (GPTQ, "sym_int4", {"family": "gpt2"}),
     "gptq, act-order with zeros": ({**GPTQ, "sym": False}, "asym_int4", {"shuffled": True}),
-    "gptq, second format": ({**GPTQ, "sym": False, "checkpoint_format": "gptq_v2"}, "asym_int4", {}),
+    "gptq, second format": (
+        {**GPTQ, "sym": False, "checkpoint_format": "gptq_v2"},
+        "asym_int4",
+        {},
+    ),
     "gptq, int8 by rows": ({**GPTQ, "bits": 8, "group_size": -1}, "sym_int8", {}),
     "awq": (AWQ, "asym_int4", {}),
     "compressed, act-order": (compressed(), "sym_int4", {"shuffled": True}),
@@ -128,7 +134,9 @@ def test_zeros_that_contradict_the_config_are_refused(tmp_path):
         (None, "fp8", "--quantization is fp8, and the checkpoint is not.* --load-in-low-bit"),
     ],
 )
-def test_a_scheme_is_refused_by_name_without_its_weights(qwen, tmp_path, settings, declared, message):
+def test_a_scheme_is_refused_by_name_without_its_weights(
+    qwen, tmp_path, settings, declared, message
+):
     (tmp_path / "config.json").write_bytes((qwen / "config.json").read_bytes())
     models.edit_json(tmp_path / "config.json", quantization_config=settings)
     with pytest.raises(TreadleError, match=message):

@@ -54,8 +54,8 @@ def _typed(settings: dict[str, Any], kind: Any) -> dict[str, Any]:
     typed = dict(settings)
     for name, value in settings.items():
         field = getattr(kind, "__dataclass_fields__", {}).get(name)
-        if isinstance(value, dict):
-            typed[name] = _typed(value, getattr(kind, "sub_configs", {}).get(name))
+        if isinstance(value, dict) and name in kind.sub_configs:
+            typed[name] = _typed(value, kind.sub_configs[name])
         elif field and "float" in str(field.type):
             typed[name] = float(value) if type(value) is int else value
         else:

@@ -1,7 +1,7 @@
 """Puts a model on a backend: weights, cache and the step that runs them."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,8 @@ class Model:
     cache_dtype: str
 
 
-def load_model(config: EngineConfig, folder: Path) -> Model:
+def load_model(config: EngineConfig, folder: Path, memory: int | None = None) -> Model:
+    """`memory` is this engine's share, where several divide the machine."""
     checkpoint = open_checkpoint(folder, config.load_format)
     layout = read_layout(folder, checkpoint.names, config.max_model_len)
     layout = separate_unlike_parts(checkpoint, layout, config.load_in_low_bit)
@@ -48,6 +49,8 @@ def load_model(config: EngineConfig, folder: Path) -> Model:
     plugins = load_plugins(config.backend, config.backend_options)
     choice, kernels = start_backend(config, plugins, threads, formats=tuple(sizes))
     device = choice.device
+    if memory is not None:
+        device = replace(device, memory=min(memory, device.memory))
 
     spec = CacheSpec(
         layers=layout.layers,
