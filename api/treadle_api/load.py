@@ -7,7 +7,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from treadle.engine.process import EngineProcess
+from treadle.engine.handle import Engines, Member
 
 _log = logging.getLogger(__name__)
 _SAMPLES_FOR_A_LINE = 10
@@ -20,13 +20,20 @@ class Load(NamedTuple):
     cache_used: float
 
 
-def current_load(engine: EngineProcess) -> Load:
+def current_load(engine: Member) -> Load:
     # The engine reports between steps, so it does not yet know of what came during this one.
     stats, description = engine.stats, engine.description
-    if engine.outage or description is None:
-        return Load(0, engine.open_jobs, 0)
     waiting = max(0, engine.open_jobs - stats.running)
-    return Load(stats.running, waiting, stats.blocks_used / description.blocks)
+    return Load(
+        stats.running, waiting, stats.blocks_used / description.blocks if description else 0
+    )
+
+
+def total_load(engines: Engines) -> Load:
+    loads = [current_load(member) for member in engines.members.values()]
+    running = sum(load.running for load in loads)
+    cache_used = sum(load.cache_used for load in loads) / max(1, len(loads))
+    return Load(running, max(0, engines.open_jobs - running), cache_used)
 
 
 class _Sample(NamedTuple):
@@ -36,7 +43,7 @@ class _Sample(NamedTuple):
 
 
 class Throughput:
-    def __init__(self, engine: EngineProcess) -> None:
+    def __init__(self, engine: Engines) -> None:
         self._engine = engine
         self._recent = deque([self._sample()], maxlen=_RECENT_SAMPLES)
 
@@ -58,7 +65,7 @@ class Throughput:
         return _Sample(time.monotonic(), stats.prompt_tokens, stats.generated_tokens)
 
     def _report(self, prompt_rate: float, generation_rate: float) -> None:
-        load = current_load(self._engine)
+        load = total_load(self._engine)
         if prompt_rate or generation_rate or load.running or load.waiting:
             _log.info(
                 "Throughput: %.1f prompt and %.1f generated tokens/s; %d running, %d waiting; "

@@ -1,14 +1,22 @@
 """Prometheus metrics, with vLLM's names, labels and buckets so that its dashboards work."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from treadle.engine.process import EngineProcess
+from treadle.engine.handle import Engines
 from treadle_api.load import current_load
 
+_MakeHistogram = Callable[[str, str, Sequence[float]], Histogram]
 _FIRST_TOKEN_BUCKETS = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
     *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
@@ -21,7 +29,15 @@ _REQUEST_BUCKETS = (
     *(0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60),
     *(120, 240, 480, 960, 1920, 7680),
 )
-# The field of the engine's statistics that each reports, and its help text.
+_LABELS = ("model_name", "engine")
+_REASONS = ("stop", "length", "abort", "error")
+# The field of an engine's load or statistics that each reports, and its help text.
+_GAUGES = {
+    "vllm:num_requests_running": ("running", "Sequences that run."),
+    "vllm:num_requests_waiting": ("waiting", "Sequences that wait."),
+    "vllm:kv_cache_usage_perc": ("cache_used", "The share of the KV cache in use, from 0 to 1."),
+    "vllm:gpu_cache_usage_perc": ("cache_used", "The older name of kv_cache_usage_perc."),
+}
 _COUNTERS = {
     "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens read."),
     "vllm:generation_tokens": ("generated_tokens", "Tokens generated."),
@@ -35,17 +51,12 @@ _COUNTERS = {
 }
 
 
-class Metrics:
-    def __init__(self, model_name: str, max_model_len: int, engine: EngineProcess) -> None:
-        labels = {"model_name": model_name, "engine": "0"}
-        self.registry = registry = CollectorRegistry()
-        registry.register(_EngineCollector(engine, labels))
-        ProcessCollector(registry=registry)
+class Series:
+    """What is observed of the requests that one engine serves."""
 
-        def histogram(name: str, text: str, buckets: Sequence[float]) -> Histogram:
-            family = Histogram(f"vllm:{name}", text, labels, buckets=buckets, registry=registry)
-            return family.labels(**labels)
-
+    def __init__(
+        self, histogram: _MakeHistogram, ended: Callable[[str], Counter], max_model_len: int
+    ) -> None:
         def phase(name: str, text: str) -> Histogram:
             return histogram(f"request_{name}_time_seconds", text, _REQUEST_BUCKETS)
 
@@ -75,48 +86,78 @@ class Metrics:
         self.longest_reply = length("max_num_generation_tokens", "Tokens in the longest choice.")
         self.max_tokens = length("params_max_tokens", "The most tokens that a reply was allowed.")
         self.choices = histogram("request_params_n", "Choices in a request.", (1, 2, 5, 10, 20))
-        ended = Counter(
-            "vllm:request_success",
-            "Replies ended.",
-            [*labels, "finished_reason"],
-            registry=registry,
-        )
-        self.ended = {
-            reason: ended.labels(**labels, finished_reason=reason)
-            for reason in ("stop", "length", "abort", "error")
-        }
+        self.ended = {reason: ended(reason) for reason in _REASONS}
+
+
+class Metrics:
+    def __init__(self, model_name: str, max_model_len: int, engines: Engines) -> None:
+        self._model_name = model_name
+        self._max_model_len = max_model_len
+        self._engines = engines
+        self._registry = registry = CollectorRegistry()
+        registry.register(_EngineCollector(model_name, engines))
+        ProcessCollector(registry=registry)
+        labels = [*_LABELS, "finished_reason"]
+        self._ended = Counter("vllm:request_success", "Replies ended.", labels, registry=registry)
+        self._histograms: dict[str, Histogram] = {}
+        self._series: dict[str, Series] = {}
+
+    def of(self, engine: str | None) -> Series:
+        """A request that no engine has answered is counted with the first."""
+        label = next(iter(self._engines.members), "0") if engine is None else engine
+        if label not in self._series:
+            ended = partial(self._ended.labels, self._model_name, label)
+            self._series[label] = Series(
+                partial(self._histogram, label), ended, self._max_model_len
+            )
+        return self._series[label]
+
+    def as_text(self) -> bytes:
+        members = self._engines.members
+        for label in members:
+            self.of(label)  # a rate needs the zeros before the first request
+        for label in self._series.keys() - members.keys():
+            self._forget(label)
+        return generate_latest(self._registry)
+
+    def _histogram(self, label: str, name: str, text: str, buckets: Sequence[float]) -> Histogram:
+        if name not in self._histograms:
+            self._histograms[name] = Histogram(
+                f"vllm:{name}", text, _LABELS, buckets=buckets, registry=self._registry
+            )
+        return self._histograms[name].labels(self._model_name, label)
+
+    def _forget(self, label: str) -> None:
+        del self._series[label]
+        for family in self._histograms.values():
+            family.remove(self._model_name, label)
+        for reason in _REASONS:
+            self._ended.remove(self._model_name, label, reason)
 
 
 class _EngineCollector(Collector):
-    """Reads the engine's statistics when scraped, so that they cost nothing for each token."""
+    """Reads the engines' statistics when scraped, so that they cost nothing for each token."""
 
-    def __init__(self, engine: EngineProcess, labels: dict[str, str]) -> None:
-        self._engine = engine
-        self._labels = labels
+    def __init__(self, model_name: str, engines: Engines) -> None:
+        self._model_name = model_name
+        self._engines = engines
 
     def collect(self) -> Iterator[Metric]:
-        load = current_load(self._engine)
-        yield self._gauge("num_requests_running", "Sequences that run.", load.running)
-        yield self._gauge("num_requests_waiting", "Sequences that wait.", load.waiting)
-        for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
-            yield self._gauge(name, "The share of the KV cache in use, 0 to 1.", load.cache_used)
-        if cache := self._engine.description:
-            yield self._gauge(
-                "cache_config_info",
-                "The KV cache's settings.",
-                1,
-                block_size=str(cache.block_size),
-                cache_dtype=cache.cache_dtype,
-                enable_prefix_caching=str(cache.prefix_caching),
-                num_gpu_blocks=str(cache.blocks),
-            )
+        members = [((self._model_name, label), m) for label, m in self._engines.members.items()]
+        for name, (field, text) in _GAUGES.items():
+            gauge = GaugeMetricFamily(name, text, labels=_LABELS)
+            for labels, member in members:
+                gauge.add_metric(labels, getattr(current_load(member), field))
+            yield gauge
         for name, (field, text) in _COUNTERS.items():
-            counter = CounterMetricFamily(name, text, labels=list(self._labels))
-            counter.add_metric(list(self._labels.values()), getattr(self._engine.stats, field))
+            counter = CounterMetricFamily(name, text, labels=_LABELS)
+            for labels, member in members:
+                counter.add_metric(labels, getattr(member.stats, field))
             yield counter
-
-    def _gauge(self, name: str, text: str, value: float, **extra: str) -> Metric:
-        labels = self._labels | extra
-        gauge = GaugeMetricFamily(f"vllm:{name}", text, labels=list(labels))
-        gauge.add_metric(list(labels.values()), value)
-        return gauge
+        names = (*_LABELS, "block_size", "cache_dtype", "enable_prefix_caching", "num_gpu_blocks")
+        info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's settings.", labels=names)
+        for labels, member in members:
+            if cache := member.description:
+                values = (cache.block_size, cache.cache_dtype, cache.prefix_caching, cache.blocks)
+                info.add_metric([*labels, *map(str, values)], 1)
+        yield info

@@ -13,13 +13,15 @@ from hypercorn.asyncio import serve as serve_http
 from hypercorn.config import Config
 
 from treadle.config import EngineConfig
+from treadle.engine.handle import Engines
 from treadle.engine.process import EngineProcess
 from treadle.logs import log_to_stderr
+from treadle_api.background import is_loading
 from treadle_api.http.app import create_app
 from treadle_api.http.service import Service
 from treadle_api.listener import http_config, listen, url_of
 from treadle_api.settings import ServerSettings
-from treadle_api.startup import is_loading, run_model
+from treadle_api.startup import run_model
 
 _log = logging.getLogger(__name__)
 # For the last errors to reach their clients. One that has stopped reading is not waited for.
@@ -29,7 +31,7 @@ _GRACE_SECONDS = 2
 def serve(
     config: EngineConfig,
     settings: ServerSettings,
-    make_engines: Callable[[], EngineProcess] | None = None,
+    make_engines: Callable[[], Engines] | None = None,
 ) -> None:
     """`make_engines` is called inside the event loop. By default they run on this machine."""
     log_to_stderr(settings.log_level)

@@ -3,20 +3,15 @@
 import asyncio
 import gc
 import logging
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
 
 from treadle.config import EngineConfig
 from treadle.text.frontend import Frontend
 from treadle.text.tokenizer import Tokenizer
+from treadle_api.background import in_background
 from treadle_api.http.service import Service
 
 _log = logging.getLogger(__name__)
-_Result = TypeVar("_Result")
-_LOADER = "treadle-loader"
 
 
 async def run_model(service: Service, config: EngineConfig, url: str) -> None:
@@ -24,12 +19,12 @@ async def run_model(service: Service, config: EngineConfig, url: str) -> None:
     engine = service.engine
     try:
         async with asyncio.TaskGroup() as tasks:
-            folder = await _in_background(lambda: _find_model(config))
+            folder = await in_background(lambda: _find_model(config))
             tasks.create_task(engine.run(config, folder))
-            tokenizer = await _in_background(lambda: _open_tokenizer(config, folder))
+            tokenizer = await in_background(lambda: _open_tokenizer(config, folder))
             engine.use_tokenizer(tokenizer.to_json)
             limits = await asyncio.shield(engine.ready)
-            frontend = await _in_background(lambda: Frontend(folder, tokenizer, limits, config))
+            frontend = await in_background(lambda: Frontend(folder, tokenizer, limits, config))
             service.start(frontend)
             gc.freeze()  # a full collection of the imported modules would pause every stream
             name, context = service.model_name, limits.max_model_len
@@ -37,11 +32,6 @@ async def run_model(service: Service, config: EngineConfig, url: str) -> None:
             await service.throughput.watch(service.settings.log_stats)
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
-
-
-def is_loading() -> bool:
-    """Whether a thread is still at work for a `run_model` that has been cancelled."""
-    return any(thread.name == _LOADER for thread in threading.enumerate())
 
 
 # These two import slow libraries, which must not keep the port from answering.
@@ -55,18 +45,3 @@ def _open_tokenizer(config: EngineConfig, folder: Path) -> Tokenizer:
     from treadle.text.loading import open_tokenizer
 
     return open_tokenizer(config, folder)
-
-
-async def _in_background(work: Callable[[], _Result]) -> _Result:
-    """Like asyncio.to_thread, but stopping the server does not wait for the work to end."""
-    result: Future[_Result] = Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, name=_LOADER, daemon=True).start()
-    return await asyncio.wrap_future(result)

@@ -21,8 +21,8 @@ from tests.support.scripted import ScriptedEngine, scripted_server
 from tests.support.servers import wait_until
 from treadle import TreadleError
 from treadle.config import EngineConfig
+from treadle.engine.handle import Outage
 from treadle.engine.messages import Limits, Stats
-from treadle.engine.process import Outage
 from treadle.text.frontend import Frontend
 from treadle.text.loading import open_tokenizer
 from treadle_api.http import uploads
@@ -322,14 +322,34 @@ def test_metrics_have_what_vllms_dashboard_asks_for(start):
     assert 0 < sum(map(value, phases)) < value("e2e_request_latency_seconds_sum")
 
 
+def test_metrics_and_the_queue_follow_engines_that_come_and_go(start):
+    def generated():
+        pattern = r'^vllm:request_generation_tokens_sum{engine="(\w+)".* (\S+)$'
+        return dict(re.findall(pattern, server.http.get("/metrics").text, re.MULTILINE))
+
+    server = start(max_queued_requests=0)
+    server.engine.is_held = True
+    with server.stream() as response:
+        assert refusal(server.http.get("/health")) == (503, "queue_full")
+        server.engine.members["new"] = ScriptedEngine()
+        assert server.http.get("/health").status_code == 200
+        server.deliver(tokens=[70, 71], finish_reason="length", engine="new")
+        response.read()
+    assert generated() == {"0": "0.0", "new": "2.0"}
+    del server.engine.members["new"]
+    assert 'engine="new"' not in server.http.get("/metrics").text
+
+
 def test_status_is_complete_and_polling_leaves_no_line(start, caplog):
     server = start()
     server.engine.stats = Stats(running=1, blocks_used=4, generated_tokens=10**6)
     status = server.http.get("/status").json()
     assert status.pop("tokens_per_second") > 0
+    load = {"running": 1, "waiting": 0, "cache_used": 0.5}
     assert status == {
         **{"model": "tiny", "backend": "scripted", "device": "cpu", "tier": "none"},
-        **{"format": "fp32", "max_model_len": 1024, "running": 1, "waiting": 0, "cache_used": 0.5},
+        **{"format": "fp32", "max_model_len": 1024, **load},
+        "engines": [{"engine": "0", "state": "ready", **load}],
     }
     for path in ("/health", "/live", "/metrics", "/v1/models"):
         server.http.get(path)

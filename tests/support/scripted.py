@@ -36,6 +36,7 @@ class ScriptedEngine:
             prefix_caching=True,
         )
         self.jobs = {}
+        self.members = {"0": self}
 
     @property
     def open_jobs(self):

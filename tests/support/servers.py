@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -46,7 +47,9 @@ class Server:
 def serving(*arguments, command=SERVE, env=None):
     with tempfile.NamedTemporaryFile() as file:
         log = Path(file.name)
-        command = [*command, *map(str, arguments), "--port", "0"]
+        # With it, the same tests run against another way of serving.
+        extra = shlex.split(os.environ.get("TEST_SERVE_FLAGS", ""))
+        command = [*command, *map(str, arguments), *extra, "--port", "0"]
         process = subprocess.Popen(command, stderr=file, env=env and {**os.environ, **env})
         try:
             deadline = time.monotonic() + 300

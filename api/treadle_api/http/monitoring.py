@@ -1,13 +1,13 @@
 """The routes that probes, Prometheus and the chat page poll."""
 
-from prometheus_client import generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from treadle.engine.handle import Member
 from treadle_api.http.delivery import json_response
 from treadle_api.http.service import Service
-from treadle_api.load import current_load
+from treadle_api.load import current_load, total_load
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4"
 
@@ -31,13 +31,13 @@ def monitoring_routes(service: Service) -> list[Route]:
                 "format": chosen and chosen.weight_format,
                 "max_model_len": limits.max_model_len,
                 "tokens_per_second": round(service.throughput.tokens_per_second, 1),
-                **current_load(service.engine)._asdict(),
+                **total_load(service.engine)._asdict(),
+                "engines": [_engine_status(*item) for item in service.engine.members.items()],
             }
         )
 
     async def metrics(request: Request) -> Response:
-        registry = service.ready_metrics().registry
-        return Response(generate_latest(registry), media_type=_PROMETHEUS_TEXT)
+        return Response(service.ready_metrics().as_text(), media_type=_PROMETHEUS_TEXT)
 
     return [
         Route("/live", live),
@@ -46,3 +46,8 @@ def monitoring_routes(service: Service) -> list[Route]:
         Route("/status", status),
         Route("/metrics", metrics),
     ]
+
+
+def _engine_status(label: str, engine: Member) -> dict[str, object]:
+    state = engine.outage.state if engine.outage else "ready"
+    return {"engine": label, "state": state, **current_load(engine)._asdict()}

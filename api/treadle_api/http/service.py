@@ -6,8 +6,8 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
 
+from treadle.engine.handle import Engines
 from treadle.engine.messages import Update
-from treadle.engine.process import EngineProcess
 from treadle.text.frontend import Frontend
 from treadle.text.reply import Piece, Reply
 from treadle_api.http.errors import StatusError
@@ -25,14 +25,14 @@ def shutting_down() -> StatusError:
 
 
 class Service:
-    def __init__(self, settings: ServerSettings, engine: EngineProcess, max_num_seqs: int) -> None:
+    def __init__(self, settings: ServerSettings, engine: Engines, max_num_seqs: int) -> None:
         self.settings = settings
         self.engine = engine
         self.created = int(time.time())
         self.throughput = Throughput(engine)
         self.is_draining = False
         self.open_requests = 0
-        self._most_jobs = max_num_seqs + settings.max_queued_requests
+        self._jobs_per_engine = max_num_seqs + settings.max_queued_requests
         self._loaded: tuple[Frontend, Metrics] | None = None
         self._request_ended = asyncio.Event()
 
@@ -120,7 +120,7 @@ class Service:
         return self._loaded
 
     def _check_room(self, status: int) -> None:
-        if self.engine.open_jobs >= self._most_jobs:
+        if self.engine.open_jobs >= self._jobs_per_engine * max(1, len(self.engine.members)):
             message = "The queue is full. Try again later, or raise --max-queued-requests."
             raise StatusError(status, message, "queue_full")
 

@@ -17,22 +17,26 @@ class Timing:
         self._began: dict[int, tuple[float, float]] = {}  # its first step, and its first token
         self._latest: dict[int, float] = {}
         self._reasons: dict[int, str] = {}
+        self._engine: str | None = None  # the one that answered last
         self._has_failed = False
 
     def update(self, index: int, update: Update) -> None:
-        now = time.monotonic()
         if update.error:
             self._has_failed = True
-        elif index in self._latest:
-            for histogram in self._metrics.token_gaps:
+            return
+        now, self._engine = time.monotonic(), update.engine
+        metrics = self._metrics.of(update.engine)
+        if index in self._latest:
+            for histogram in metrics.token_gaps:
                 histogram.observe(now - self._latest[index])
         else:
-            self._began[index] = max(self._submitted, update.scheduled_at), now
-            self._metrics.first_token.observe(now - self._arrived)
+            # Clamped, since an engine on another machine has another clock.
+            self._began[index] = min(now, max(self._submitted, update.scheduled_at)), now
+            metrics.first_token.observe(now - self._arrived)
         self._latest[index] = now
 
     def finish(self, index: int, reason: str) -> None:
-        metrics, reply = self._metrics, self._replies[index]
+        metrics, reply = self._metrics.of(self._engine), self._replies[index]
         (scheduled, first), last = self._began[index], self._latest[index]
         self._reasons[index] = reason
         metrics.ended[reason].inc()
@@ -48,7 +52,7 @@ class Timing:
 
     def close(self) -> list[str]:
         """Counts the replies that were cut off, and gives the notes for the log."""
-        metrics, replies = self._metrics, self._replies
+        metrics, replies = self._metrics.of(self._engine), self._replies
         if unfinished := len(replies) - len(self._reasons):
             metrics.ended["error" if self._has_failed else "abort"].inc(unfinished)
         else:
