@@ -48,6 +48,7 @@ _ENDS = _TURN_ENDS | {"<|end_of_text|>", "<|endoftext|>", "<eos>", "</s>"}
 # Files of fine-tunes often mark these as text. "</s>" is not among them: to Gemma, it is HTML.
 _ALWAYS_CONTROL = _TURN_ENDS | {"<|im_start|>", "<start_of_turn>", "<|endoftext|>"}
 _SPACE = "▁"
+_SENTENCE_PIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 
 class Vocabulary:
@@ -121,7 +122,7 @@ class Vocabulary:
 
     def _sentence_piece(self) -> Tokenizer:
         merges = _merges(self._tokens, self._types, self._metadata["tokenizer.ggml.scores"])
-        unknown = next((self._tokens[i] for i in [self._id("unknown")] if i is not None), None)
+        unknown = self._tokens[self._id("unknown") or 0]
         model = models.BPE(
             self._ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True
         )
@@ -161,7 +162,8 @@ class Vocabulary:
         return self._metadata.get(f"tokenizer.ggml.{key}", default)
 
     def _id(self, role: str) -> int | None:
-        token = self._get(f"{role}_token_id", -1)
+        usual = _SENTENCE_PIECE_IDS if self._get("model") == "llama" else {}
+        token = self._get(f"{role}_token_id", usual.get(role, -1))
         return token if 0 <= token < len(self._tokens) else None
 
 
