@@ -13,8 +13,8 @@ from treadle import TreadleError
 from treadle.config import EngineConfig
 from treadle_api import cli
 from treadle_api.flags.own import own_flags
+from treadle_api.flags.reading import understand
 from treadle_api.flags.vllm import vllm_flags
-from treadle_api.serve_command import understand
 from treadle_api.settings import ServerSettings
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -101,6 +101,9 @@ def test_quantization_fp8_quantizes_as_in_vllm():
     ("line", "words"),
     [
         ("m --tensor-parallel-size 2", "--tensor-parallel-size can only be 1"),
+        ("m -tp 4", "Use --data-parallel-size .* --distributed-executor-backend ray"),
+        ("m --ray-address auto", "need --distributed-executor-backend ray"),
+        ("m --distributed-executor-backend ray -dp 3 --max-replicas 2", "up to --max-replicas"),
         ("m --enable-lora", "--enable-lora is not supported. Merge"),
         ("m --lora-modules a=b c=d", "--lora-modules is not supported"),
         ("m --rope-scaling {}", "config.json"),

@@ -2,7 +2,7 @@
 
 import json
 from argparse import BooleanOptionalAction
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,11 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 _NULLS = ("null", "Null", "NULL", "~")
 
 
-def read_arguments(path: str, flags: Iterable[Flag]) -> list[str]:
-    """The file as command-line arguments."""
+def to_arguments(content: Mapping[str, Any], path: str, flags: Iterable[Flag]) -> list[str]:
+    """What `read_file` or `as_text` gave, as command-line arguments. `path` is for errors."""
     known = {name: flag for flag in flags for name in flag.names if flag.dest != "config"}
     arguments: list[str] = []
-    for key, value in _read(path).items():
+    for key, value in content.items():
         name = with_dashes("--" + key.lstrip("-"))
         if (
             name.startswith("--no-")
@@ -38,7 +38,12 @@ def read_arguments(path: str, flags: Iterable[Flag]) -> list[str]:
     return arguments
 
 
-def _read(path: str) -> dict[str, Any]:
+def as_text(content: Mapping[str, Any]) -> dict[str, Any]:
+    """YAML that someone else has parsed, with each value as text again."""
+    return dict(yaml.load(json.dumps(content, ensure_ascii=False), yaml.BaseLoader))
+
+
+def read_file(path: str) -> dict[str, Any]:
     try:
         # Every value stays text, as on the command line: a key like 0123 is not a number.
         content = yaml.load(Path(path).expanduser().read_bytes(), yaml.BaseLoader)

@@ -5,11 +5,11 @@ from typing import Any
 
 from treadle.config import CHOICES, EngineConfig
 from treadle.host.discovery import installed_backends
-from treadle.logs import LEVELS
 from treadle.text.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
 from treadle_api.backend_flags import BACKEND_OPTION
 from treadle_api.flags import values
 from treadle_api.flags.flag import Flag
+from treadle_api.settings import CHOICES as SERVER_CHOICES
 from treadle_api.settings import ServerSettings
 
 _COUNT: dict[str, Any] = {"type": values.count, "metavar": "N"}
@@ -23,6 +23,7 @@ def own_flags() -> dict[str, list[Flag]]:
         "model": _model(),
         "hardware": _hardware(),
         "memory and batching": _batching(),
+        "several engines": _scaling(),
         "replies": _replies(),
         "network and access": _network(),
         "limits and time-outs": _limits(),
@@ -33,7 +34,7 @@ def own_flags() -> dict[str, list[Flag]]:
 def _flag(names: str, text: str, **options: Any) -> Flag:
     """Its help gains the field's choices and default."""
     flag = Flag(*names.split(), **options)
-    if choices := CHOICES.get(flag.dest, options.get("choices")):
+    if choices := (CHOICES | SERVER_CHOICES).get(flag.dest, options.get("choices")):
         text += f": {', '.join(choices)}"
     default = getattr(EngineConfig, flag.dest, getattr(ServerSettings, flag.dest, None))
     if default not in (None, (), "") and "action" not in options:
@@ -79,6 +80,19 @@ def _batching() -> list[Flag]:
         _flag("--max-num-seqs", "the most requests that run at once; others queue", **_COUNT),
         _flag("--enable-prefix-caching", "on by default", action=BooleanOptionalAction),
         _flag("--speculative-method", "the output is the same either way", metavar="METHOD"),
+    ]
+
+
+def _scaling() -> list[Flag]:
+    size, most = "a count, or auto for one on each NUMA node or GPU", "on Ray, autoscale up to this"
+    return [
+        _flag("--data-parallel-size -dp", size, type=values.count_or_auto, metavar="N"),
+        _flag("--data-parallel-routing", "which engine gets a request", metavar="POLICY"),
+        _flag("--distributed-executor-backend", "processes, or Ray Serve replicas", metavar="KIND"),
+        _flag(
+            "--ray-address", "a running cluster; by default a local Ray starts", metavar="ADDRESS"
+        ),
+        _flag("--max-replicas", most, type=values.positive, metavar="N"),
     ]
 
 
@@ -132,7 +146,7 @@ def _logs() -> list[Flag]:
     off: dict[str, Any] = {"action": "store_false"}
     quiet = "--disable-log-requests --disable-uvicorn-access-log"
     return [
-        _flag("--log-level", "the least that is logged", choices=LEVELS, metavar="LEVEL"),
+        _flag("--log-level", "the least that is logged", metavar="LEVEL"),
         _flag(quiet, "no line for each request", dest="log_requests", **off),
         _flag("--disable-log-stats", "no periodic throughput line", dest="log_stats", **off),
         _flag("--log-prompts", "log what users send", action="store_true"),

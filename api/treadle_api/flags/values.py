@@ -27,6 +27,10 @@ def positive(text: str) -> int:
     return value
 
 
+def count_or_auto(text: str) -> int | str:
+    return text if text == "auto" else positive(text)
+
+
 def context(text: str) -> int | None:
     return None if text in ("auto", "-1") else count(text)
 

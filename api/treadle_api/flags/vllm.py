@@ -26,8 +26,8 @@ _NO_EFFECT = {
         "long-prefill-token-threshold= async-scheduling disable-async-output-proc "
         "use-v2-block-manager"
     ),
-    "one engine process runs the whole model": (
-        "distributed-executor-backend= worker-use-ray disable-custom-all-reduce "
+    "each engine process runs the whole model": (
+        "worker-use-ray disable-custom-all-reduce "
         "disable-frontend-multiprocessing max-parallel-loading-workers= api-server-count="
     ),
     "structured output always uses llguidance": "guided-decoding-backend=",
@@ -63,12 +63,14 @@ _REFUSED = {
         "return-tokens-as-token-ids kv-transfer-config= otlp-traces-endpoint="
     ),
 }
-_ONE_ENGINE = "Treadle runs a model whole, on one device. Run a server for each socket or card"
+_ONE_ENGINE = (
+    "An engine holds the whole model. Use --data-parallel-size for one on each socket or card, "
+    "with --distributed-executor-backend ray for several machines"
+)
 # Accepted with the values that ask for what Treadle does anyway.
 _ONLY = {
     "tensor-parallel-size": (("1",), _ONE_ENGINE),
     "pipeline-parallel-size": (("1",), _ONE_ENGINE),
-    "data-parallel-size": (("1",), _ONE_ENGINE),
     "task": (("auto", "generate"), "Treadle only generates text"),
     "runner": (("auto", "generate"), "Treadle only generates text"),
     "tokenizer-mode": (("auto", "hf"), "Give a folder with a tokenizer.json to --tokenizer"),
@@ -83,7 +85,6 @@ _ONLY = {
 _SHORT = {
     "tensor-parallel-size": "-tp",
     "pipeline-parallel-size": "-pp",
-    "data-parallel-size": "-dp",
 }
 
 

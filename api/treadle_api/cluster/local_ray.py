@@ -1,0 +1,68 @@
+"""A Ray that keeps to this machine. It runs in a process apart, which ends with the server's."""
+
+import asyncio
+import os
+import secrets
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from treadle import TreadleError
+
+_OBJECT_STORE_BYTES = 256 << 20  # only a tokenizer is kept there
+# Even with its statistics off, Ray asks the clouds' metadata addresses which cloud it is in.
+# With a proxy that has no host, such a request fails before any connection is made.
+NO_HTTP = dict.fromkeys(("http_proxy", "https_proxy"), "none://") | {"no_proxy": ""}
+
+
+def keep_ray_local() -> None:
+    """Ray has no other way to take these settings, and reads them when it is imported."""
+    os.environ.update(
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system: listen on loopback alone
+        RAY_AUTH_MODE="token",  # or any user of this machine could run code through it
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+    )
+
+
+@asynccontextmanager
+async def local_ray() -> AsyncIterator[str]:
+    """Its address."""
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", __name__),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        env=os.environ | NO_HTTP,
+        start_new_session=True,  # a signal to the server's group must leave it time to drain
+    )
+    assert process.stdin
+    assert process.stdout
+    try:
+        if not (address := (await process.stdout.readline()).decode().strip()):
+            raise TreadleError("Ray did not start. See the log above, or give --ray-address.")
+        yield address
+    finally:
+        process.stdin.close()
+        await process.wait()
+
+
+def _run() -> None:
+    import ray
+
+    with os.fdopen(os.dup(1), "w") as server:
+        os.dup2(2, 1)
+        context = ray.init(
+            address="local",
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            num_cpus=1,
+            num_gpus=0,
+            log_to_driver=False,
+            logging_level="warning",
+        )
+        print(context.address_info["gcs_address"], file=server)
+    sys.stdin.read()
+    ray.shutdown()
+
+
+if __name__ == "__main__":
+    _run()

@@ -1,0 +1,120 @@
+"""Puts the flags from every source together, and checks them."""
+
+import argparse
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from treadle import TreadleError
+from treadle.config import EngineConfig, parse_options
+from treadle_api.flags.environment import environment_notes, environment_settings
+from treadle_api.flags.flag import Flag
+from treadle_api.flags.own import own_flags
+from treadle_api.flags.vllm import judge_vllm_flags, vllm_flags
+from treadle_api.settings import ServerSettings
+
+
+class Request(NamedTuple):
+    config: EngineConfig
+    settings: ServerSettings
+    notes: list[str]
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub name, folder or GGUF file")
+    for title, flags in {**own_flags(), "": list(vllm_flags())}.items():
+        group = parser.add_argument_group(title or None)
+        for flag in flags:
+            # Without defaults, the result holds just what was given.
+            group.add_argument(*flag.names, default=argparse.SUPPRESS, **flag.options)
+
+
+def understand(args: argparse.Namespace, environment: Mapping[str, str]) -> Request:
+    """The command line overrides the config file, which overrides the environment."""
+    typed, filed = _given(args), {}
+    if path := typed.get("config"):
+        from treadle_api.flags.config_file import read_file  # YAML is slow to import
+
+        filed = _parse_mapping(read_file(path), path)
+    return _settle(typed, filed, environment)
+
+
+def understand_mapping(
+    content: Mapping[str, Any], source: str, environment: Mapping[str, str]
+) -> Request:
+    """Settings with a config file's keys. `source` names them in errors."""
+    from treadle_api.flags.config_file import as_text
+
+    return _settle({}, _parse_mapping(as_text(content), source), environment)
+
+
+def _settle(
+    typed: dict[str, Any], filed: dict[str, Any], environment: Mapping[str, str]
+) -> Request:
+    given = environment_settings(environment) | filed | typed
+    notes = judge_vllm_flags(given) + environment_notes(environment)
+    if "model" not in given:
+        raise TreadleError(
+            "Name one model, before the flags: treadle serve HuggingFaceTB/SmolLM2-360M-Instruct"
+        )
+    if not all(key.strip() for key in given.get("api_keys", ())):
+        raise TreadleError(
+            "--api-key or its variable is empty. Give a key, or leave both out to need none."
+        )
+    # In vLLM this one quantizes a float checkpoint, while the others describe the checkpoint.
+    if given.get("quantization") == "fp8":
+        given.setdefault("load_in_low_bit", "fp8_e4m3")
+    if given.get("quantization") in ("fp8", "None"):
+        del given["quantization"]
+    options = [*filed.get("backend_option", ()), *typed.get("backend_option", ())]
+    given["backend_options"] = parse_options(options)
+    given["served_model_names"] = tuple(given.get("served_model_names", [given["model"]]))
+    given["api_keys"] = tuple(given.get("api_keys", ()))
+    given["allowed_origins"] = tuple(o for some in given.get("allowed_origins", ()) for o in some)
+    notes += _settle_ray(given)
+    config = EngineConfig(**_fields(EngineConfig, given))
+    return Request(config, ServerSettings(**_fields(ServerSettings, given)), notes)
+
+
+def _settle_ray(given: dict[str, Any]) -> list[str]:
+    size, most = given.get("data_parallel_size", 1), given.get("max_replicas")
+    backend, for_ray = given.get("distributed_executor_backend"), most or given.get("ray_address")
+    if for_ray and backend != "ray":
+        raise TreadleError(
+            "--ray-address and --max-replicas need --distributed-executor-backend ray."
+        )
+    if most and (size == "auto" or most < size):
+        raise TreadleError(f"--data-parallel-size is {size}. Give a count up to --max-replicas.")
+    # ipex-llm's scripts name Ray for one engine too, and must not need it installed.
+    if backend in ("ray", "uni") and size == 1 and not for_ray:
+        del given["distributed_executor_backend"]
+        return [f"--distributed-executor-backend {backend} has no effect: there is one engine"]
+    return []
+
+
+def _given(args: argparse.Namespace) -> dict[str, Any]:
+    given = dict(vars(args))
+    models = {given.pop("model"), given.pop("model_flag", None)} - {None, ""}
+    if len(models) > 1:
+        raise TreadleError("Name one model: MODEL and --model differ.")
+    return given | {"model": models.pop()} if models else given
+
+
+def _parse_mapping(content: Mapping[str, Any], path: str) -> dict[str, Any]:
+    from treadle_api.flags.config_file import to_arguments
+
+    groups: Iterable[Iterable[Flag]] = (*own_flags().values(), vllm_flags())
+    arguments = to_arguments(content, path, (flag for group in groups for flag in group))
+    parser = argparse.ArgumentParser(exit_on_error=False, allow_abbrev=False)
+    add_flags(parser)
+    try:
+        args, extra = parser.parse_known_args(arguments)
+    except argparse.ArgumentError as error:
+        raise TreadleError(f"In {path}, {error}") from None
+    if extra:
+        raise TreadleError(f"A list in {path} has an item that begins with a dash. Change it.")
+    return _given(args)
+
+
+def _fields(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    return {f.name: given[f.name] for f in dataclasses.fields(kind) if f.name in given}

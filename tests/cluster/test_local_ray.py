@@ -1,0 +1,145 @@
+"""Two replicas on a Ray that the server starts."""
+
+import ipaddress
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import treadle
+from tests.support.servers import SERVE, serving, wait_until
+from treadle_api.cluster.local_ray import NO_HTTP
+
+RAY = ("--distributed-executor-backend", "ray", "--data-parallel-size", "2")
+KEY = {"authorization": "Bearer sesame"}
+pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with serving(folder, *RAY, "--api-key", "sesame", "--served-model-name", "m") as server:
+        yield server
+        family = descendants(server)
+    assert server.process.returncode == 0
+    assert not psutil.wait_procs(family, timeout=60)[1]
+
+
+def descendants(server):
+    return psutil.Process(server.process.pid).children(recursive=True)
+
+
+def engines(server):
+    return [p for p in descendants(server) if p.status() != "zombie" and is_engine(p)]
+
+
+def is_engine(process):
+    return "treadle.engine.worker" in process.cmdline()
+
+
+def by_engine(server, name):
+    families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics", headers=KEY).text)
+    return {s.labels["engine"]: s.value for f in families for s in f.samples if s.name == name}
+
+
+def complete(server, prompt, **options):
+    options["extra_body"] = {"ignore_eos": True, **options.get("extra_body", {})}
+    return server.client("sesame").completions.create(model="m", prompt=prompt, **options)
+
+
+def test_the_key_is_needed(server):
+    assert server.post("completions", prompt="a").status_code == 401
+
+
+def test_each_replica_has_cores_of_its_own(server):
+    first, second = (set(engine.cpu_affinity()) for engine in engines(server))
+    assert not first & second
+
+
+def test_ray_keeps_to_loopback(server):
+    sockets = [c for process in descendants(server) for c in process.net_connections("inet")]
+    addresses = {ipaddress.ip_address(end.ip) for c in sockets for end in (c.laddr, c.raddr) if end}
+    assert len(sockets) > 10
+    assert [a for a in addresses if not (getattr(a, "ipv4_mapped", None) or a).is_loopback] == []
+
+
+@pytest.mark.parametrize(("environment", "expected"), [({}, True), (NO_HTTP, False)])
+def test_ray_cannot_ask_which_cloud_it_is_in(folder, environment, expected):
+    """The hook notes each attempt to reach a host, and stops it before anything is sent."""
+    script = """if True:
+        import sys
+        from ray._common.usage.usage_lib import get_cloud_from_metadata_requests
+        def stop(event, arguments):
+            if event in ("socket.getaddrinfo", "socket.gethostbyname", "socket.connect"):
+                print(event)
+                raise OSError
+        sys.addaudithook(stop)
+        get_cloud_from_metadata_requests()
+    """
+    command = [sys.executable, "-c", script]
+    assert bool(subprocess.check_output(command, env=os.environ | environment)) == expected
+
+
+def test_a_conversation_keeps_to_the_replica_with_its_prefix(server):
+    for turn in (1, 2, 3):
+        for chat in "abc":
+            usage = complete(server, chat * 64 * turn, max_tokens=1).usage
+            assert usage.prompt_tokens_details.cached_tokens == 64 * (turn - 1)
+    wait_until(lambda: all(by_engine(server, "vllm:generation_tokens_total").values()))
+    assert len(by_engine(server, "vllm:generation_tokens_total")) == 2
+
+
+def test_a_client_that_leaves_frees_its_replica(server):
+    with complete(server, "go", max_tokens=90_000, stream=True):
+        wait_until(lambda: sum(by_engine(server, "vllm:num_requests_running").values()) == 1)
+    wait_until(lambda: sum(by_engine(server, "vllm:num_requests_running").values()) == 0, 20)
+
+
+def test_a_grammar_reaches_the_replica(server):
+    schema = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
+    format = {
+        "type": "json_schema",
+        "json_schema": {"name": "s", "schema": schema | {"additionalProperties": False}},
+    }
+    reply = server.client("sesame").chat.completions.create(
+        model="m", messages=[{"role": "user", "content": "hi"}], response_format=format
+    )
+    assert json.loads(reply.choices[0].message.content)["a"] in (True, False)
+
+
+def test_a_killed_replicas_streams_resume_and_it_comes_back(server, folder):
+    prompts, length = [f"prompt {number}" for number in range(6)], 1500
+    params = treadle.SamplingParams(max_tokens=length, temperature=1, seed=3, ignore_eos=True)
+    wanted = [reply.text for reply in treadle.LLM(folder).generate(prompts, params)]
+    before, victim = set(by_engine(server, "vllm:num_requests_running")), engines(server)[0]
+    options = {"max_tokens": length, "temperature": 1, "seed": 3, "stream": True}
+    streams = [complete(server, prompt, **options) for prompt in prompts]
+    firsts = [next(stream).choices[0].text for stream in streams]
+    victim.parent().kill()
+
+    def rest(stream):
+        return "".join(chunk.choices[0].text for chunk in stream)
+
+    with ThreadPoolExecutor(len(streams)) as pool:
+        rests = pool.map(rest, streams)
+        assert complete(server, "new", max_tokens=3).usage.completion_tokens == 3
+        assert [first + text for first, text in zip(firsts, rests, strict=True)] == wanted
+    assert "A request goes on in another replica" in server.log.read_text()
+    assert httpx.get(f"{server.url}/health").status_code == 200
+    wait_until(lambda: len(set(by_engine(server, "vllm:num_requests_running")) - before) == 1, 300)
+    assert len(engines(server)) == 2
+    assert victim not in engines(server)
+
+
+def test_a_replica_that_cannot_start_is_one_line(folder):
+    command = [*SERVE, folder, *RAY, "--port", "0", "--device", "abacus"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith(
+        "treadle: error: A replica did not start. --device abacus is not available"
+    )
