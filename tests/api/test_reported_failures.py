@@ -2,9 +2,17 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support import models
 from tests.support.servers import serving
 
-FLAGS = "--device cpu --dtype bfloat16 --load-in-low-bit sym_int4 --max-num-batched-tokens 32768"
+FLAGS = (
+    "--device cpu --dtype bfloat16 --load-in-low-bit sym_int4 --load-format auto "
+    "--max-num-batched-tokens 32768"
+)
 
 
 def test_concurrent_int4_requests_in_bfloat16_each_equal_their_solo_answer(qwen):
@@ -40,3 +48,27 @@ def test_concurrent_int4_requests_in_bfloat16_each_equal_their_solo_answer(qwen)
         for parity in (0, 1):
             streams = [number % 2 == parity for number in range(32)]
             assert list(pool.map(ask, [client] * 32, range(32), streams)) == solo
+
+
+def test_opt_in_a_bin_file_with_no_chat_template_chats(tmp_path):
+    """The server started, and then a kernel's signature made every request a 500."""
+    oracle = models.load_oracle(models.save_model(tmp_path, "opt"))
+    torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    for name in ("model.safetensors", "chat_template.jinja"):
+        (tmp_path / name).unlink()
+    messages = [{"role": "user", "content": "Who won the world series in 2020?"}]
+
+    with serving("--model", tmp_path, "--dtype", "auto", "--api-key", "token-abc123") as server:
+        client = server.client("token-abc123")
+        request = {"model": str(tmp_path), "messages": messages}
+        prompt = client.post(f"{server.url}/tokenize", body=request, cast_to=object)["tokens"]
+        request |= {"max_tokens": 1, "temperature": 0, "logprobs": True}
+        replies = [client.chat.completions.create(**request) for _ in range(2)]
+        assert server.log.read_text().count("no chat template") == 1
+
+    assert messages[0]["content"] in models.byte_tokenizer().decode(prompt)
+    with torch.no_grad():
+        wanted = oracle(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).max().item()
+    for reply in replies:
+        # The weights are in int8, the default.
+        assert reply.choices[0].logprobs.content[0].logprob == pytest.approx(wanted, abs=0.05)
