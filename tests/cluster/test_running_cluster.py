@@ -81,11 +81,11 @@ def test_a_config_file_serves_the_api_and_a_queue_adds_a_replica(address, folder
         whole = client.completions.create(**request, max_tokens=20, temperature=0).choices[0].text
         chunks = client.completions.create(**request, max_tokens=20, temperature=0, stream=True)
         assert "".join(chunk.choices[0].text for chunk in chunks) == whole
-        assert get("/status")["engines"] == 1
+        assert len(get("/status")["engines"]) == 1
 
         with ExitStack() as crowd:
             for _ in range(6):
                 long = client.completions.create(**request, max_tokens=90_000, stream=True)
                 crowd.enter_context(long)
-            wait_until(lambda: get("/status")["engines"] == 2, 300)
+            wait_until(lambda: len(get("/status")["engines"]) == 2, 300)
         wait_until(lambda: get("/status")["running"] == 0)
