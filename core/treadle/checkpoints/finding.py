@@ -59,8 +59,7 @@ def find_model(config: EngineConfig) -> Path:
 
 def find_small_files(name: str, config: EngineConfig) -> Path:
     """The folder of another model, named for its tokenizer."""
-    revision = config.revision if name == config.model else None
-    place, _ = _locate(name, revision, config.download_dir)
+    place, _ = _locate(name, None, config.download_dir)
     return place.fetch(_small(place.files))
 
 
