@@ -5,10 +5,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from msgspec import msgpack
+
 from tests.support import models
 from tests.support.scripted import ScriptedEngine, scripted_server
-from treadle.engine import wire
-from treadle.engine.messages import Limits, Update
+from treadle.engine.messages import Job, Limits, Update
 from treadle.text.frontend import Frontend
 from treadle.text.tokenizer import Tokenizer
 
@@ -76,7 +77,7 @@ class Actor(ScriptedEngine):
 
     @contextlib.contextmanager
     def submit(self, jobs):
-        [self.job] = wire.Decoder(wire.ToEngine).feed(wire.encode(jobs[0]))
+        self.job = msgpack.decode(msgpack.encode(jobs[0]), type=Job)  # as if sent
         with super().submit(jobs) as updates:
             for job in jobs:
                 tokens = self.loaded.encode(self.line) + ([] if self.error else [models.END])
