@@ -64,6 +64,17 @@ VARIANTS = {
         "mistral",
         {"rope_scaling": {**YARN, "beta_fast": 4.0, "beta_slow": 0.5, "attention_factor": 0.8}},
     ),
+    "longrope with one set of factors": (
+        "llama",
+        {
+            "rope_scaling": {
+                "rope_type": "longrope",
+                "attention_factor": 1.0,
+                **dict.fromkeys(("short_factor", "long_factor"), [1.0, 2.0] * 4),
+                **ORIGINAL,
+            }
+        },
+    ),
     "llama with gelu": ("llama", {"hidden_act": "gelu"}),
     "qwen3 with biases": ("qwen3", {**SLIDING, "head_dim": 16, "attention_bias": True}),
     "phi3": ("phi3", {}),
@@ -180,6 +191,10 @@ def test_max_model_len_reaches_longrope(saved):
     [reply] = llm.generate(TOKENS, SamplingParams(max_tokens=1, prompt_logprobs=0))
     got = [score.logprob for score in reply.prompt_logprobs]
     assert got == pytest.approx(wanted[range(149), TOKENS[1:]].tolist(), abs=2e-4)
+
+
+def test_longrope_with_one_set_of_factors_has_its_whole_context(saved):
+    assert read_layout(saved("longrope with one set of factors")[0], ()).context == 1024
 
 
 def test_yarn_lengthens_the_stated_context(tmp_path):

@@ -25,7 +25,7 @@ def test_a_compiled_model_is_reused_until_one_weight_changes():
     def last_logit():
         weights = {"w": kernels.weights.load(Weight(format="fp32", codes=values))}
         step = kernels.compile(Program(ops=ops), weights, cache)
-        assert step.compiled.get_property("LOADED_FROM_CACHE")
+        assert step.stages[-1].compiled.get_property("LOADED_FROM_CACHE")
         return step(backends.batch_of(32, ([0, 0], 0, [0])))[0, -1]
 
     def blobs():
@@ -41,10 +41,10 @@ def test_a_compiled_model_is_reused_until_one_weight_changes():
 
 
 def test_openvino_still_cannot_reload_paged_attention_on_the_cpu(qwen):
-    """When this fails, remove `can_reload` from compile_step."""
+    """When this fails, remove `can_reload` from compile_models."""
     from treadle_openvino.library import ov
 
-    compiled = load_model(EngineConfig(model="", backend="openvino"), qwen).step.compiled
+    compiled = load_model(EngineConfig(model="", backend="openvino"), qwen).step.stages[-1].compiled
     with pytest.raises(RuntimeError, match="k_head_size and num_k_heads are required"):
         ov.Core().import_model(compiled.export_model(), "CPU")
 

@@ -1,12 +1,13 @@
 """The eager hooks against the reference's."""
 
+import math
+
 import pytest
 import torch
 
 from tests.support import backends
-from treadle.backend import Attention, CacheSpec, Draws
-from treadle.checkpoints.quantize import quantize
-from treadle.config import FORMATS
+from treadle.backend import WEIGHT_FORMATS, Attention, CacheSpec, Draws
+from treadle.contract.weights import encode
 
 
 @pytest.fixture
@@ -15,11 +16,18 @@ def pair():
     return backends.kernels("openvino", threads=2), backends.kernels("reference")
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("rows", "columns"), [(33, 75), (600, 1024)])
-def test_matmul_and_rows(pair, format, rows, columns):
-    ours, _ = pair
-    weight = quantize(torch.randn(rows, columns), format)
+# Bits in OpenVINO's kernel for each value: of its code, and of its share of scales and offsets.
+BITS = {
+    **{"sym_int4": 5, "asym_int4": 5.5, "q4_k": 5.375, "fp16": 16, "bf16": 16, "fp32": 32},
+    **{"nf4": 9, "sym_int5": 9, "asym_int5": 9.5, "sym_int8": 9, "q5_k": 9.375, "q6_k": 10},
+    **{"fp8_e5m2": 16, "fp8_e4m3": 16},
+}
+
+
+@pytest.mark.parametrize("format", WEIGHT_FORMATS)
+def test_a_large_weight_is_exact_and_stays_compressed(pair, format):
+    (ours, _), rows, columns = pair, 600, 1024
+    weight = encode(torch.randn(rows, columns), format)
     loaded, values = ours.weights.load(weight), weight.dequantize()
     indexes = torch.tensor([rows - 1, 0, 0], dtype=torch.int32)
     assert torch.equal(ours.weights.rows(loaded, indexes), values[indexes])
@@ -28,6 +36,11 @@ def test_matmul_and_rows(pair, format, rows, columns):
         x = torch.randint(-127, 128, (tokens, columns)).float()
         x[:, ::32] = 127
         torch.testing.assert_close(ours.matmul(x, loaded), x @ values.T, rtol=1e-4, atol=0.02)
+    nodes = loaded.matmul_request.get_compiled_model().get_runtime_model().get_ops()
+    kernels = [n for n in nodes if n.get_rt_info()["layerType"].astype(str) == "FullyConnected"]
+    ports = [port for node in kernels for port in node.inputs()[1:]]
+    bits = sum(math.prod(port.get_shape()) * port.get_element_type().bitwidth for port in ports)
+    assert bits / values.numel() == pytest.approx(BITS[format], abs=0.05)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ from treadle import LLM, SamplingParams
 from treadle.backend import Attention, CacheSpec, Op, Program
 from treadle.checkpoints.loading import load_weights
 from treadle.checkpoints.opening import open_checkpoint
-from treadle.config import FORMATS, EngineConfig
+from treadle.config import EngineConfig
+from treadle.contract import small_model
 from treadle.engine.model import load_model
 from treadle.interpreter import Interpreter
 from treadle.models.families import read_layout
@@ -34,8 +35,8 @@ def test_float32_matches_transformers(qwen):
     torch.testing.assert_close(got, wanted, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_each_format_matches_the_reference_at_uneven_sizes(tmp_path, format):
+@pytest.mark.parametrize("format", ["sym_int4", "asym_int4", "fp8_e4m3"])
+def test_a_checkpoint_matches_the_reference_at_uneven_sizes(tmp_path, format):
     sizes = {"hidden_size": 60, "intermediate_size": 75, "num_key_value_heads": 3}
     folder = models.save_model(tmp_path, "llama", attention_bias=True, mlp_bias=True, **sizes)
     got, wanted = (
@@ -80,9 +81,12 @@ def test_compiled_and_eager_steps_continue_each_other(qwen, window):
         torch.testing.assert_close(got, wanted[start:end], rtol=0, atol=1e-4)
 
 
-def test_a_program_with_an_unknown_op_is_left_to_the_core():
-    program = Program(ops=(Op(outputs=("x",)),))
-    assert backends.kernels("openvino").compile(program, {}, None) is None
+@pytest.mark.parametrize(("cap", "graphs"), [(None, 1), (2, 3)])
+def test_only_a_soft_cap_cuts_the_graph(cap, graphs):
+    for decoder in (small_model.GEMMA_LIKE, small_model.OPT_LIKE):
+        kernels, decoder = backends.kernels("openvino", threads=1), replace(decoder, score_cap=cap)
+        step = small_model.SmallModel(kernels, decoder, "fp32", "float16", True)._step
+        assert sum(not isinstance(stage, Op) for stage in step.stages) == graphs
 
 
 @pytest.mark.parametrize(
@@ -90,7 +94,7 @@ def test_a_program_with_an_unknown_op_is_left_to_the_core():
     [("sym_int4", {"i4": 8, "i8": 1}), ("sym_int8", {"i8": 9}), ("bf16", {"bf16": 9})],
 )
 def test_weights_stay_compressed_and_small_ops_fuse(qwen, format, stored):
-    compiled = load(qwen, format, threads=1).step.compiled
+    compiled = load(qwen, format, threads=1).step.stages[-1].compiled
     nodes = [
         (node.get_rt_info()["layerType"].astype(str), node)
         for node in compiled.get_runtime_model().get_ops()

@@ -29,7 +29,7 @@ from treadle.backend import (
 )
 from treadle.backend.program import Function
 from treadle.contract.inputs import Pages, Random, Span, indexes
-from treadle.contract.judging import require_close, require_form
+from treadle.contract.judging import ROUNDING, require_close, require_form
 from treadle.contract.weights import encode, fitting_columns
 from treadle.host.kernels import Kernels
 from treadle.interpreter import Interpreter
@@ -121,7 +121,7 @@ CASES: Mapping[str, _Case] = MappingProxyType(
 
 
 def against_the_formula(
-    kernels: Kernels, format: str, cache_dtype: str, names: Sequence[str] = tuple(CASES)
+    kernels: Kernels, format: str, cache_dtype: str, dtype: str, names: Sequence[str] = tuple(CASES)
 ) -> None:
     """One program runs all the ops that are named, side by side."""
     random, columns = Random(), fitting_columns(_WIDTH, format)
@@ -152,5 +152,7 @@ def against_the_formula(
     require_form(got, torch.cat(wanted, dim=1).shape)
     parts = torch.split(got, [part.shape[1] for part in wanted], dim=1)
     for name, part, right in zip(names, parts, wanted, strict=True):
-        bound = _FLOAT32_ERROR * right.abs().amax(dim=1, keepdim=True) + 1e-7
+        bound = (_FLOAT32_ERROR + 4 * ROUNDING[dtype]) * right.abs().amax(
+            dim=1, keepdim=True
+        ) + 1e-7
         require_close(part.contiguous(), right, bound, f"in {name}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from treadle.contract import attention, matmul, sampler, step
+from treadle.contract import attention, matmul, ops, sampler, step
 from treadle.contract.judging import explain
 from treadle.contract.small_model import usual_model
 from treadle.contract.threads import one_torch_thread
@@ -15,7 +15,9 @@ def self_test(kernels: Kernels, dtype: str, format: str, cache_dtype: str) -> No
         "matmul": lambda: matmul.batch_sizes(kernels, format, dtype, sizes=(1, 513)),
         "cache.write and attention": lambda: attention.written_slots(kernels, cache_dtype, dtype),
         "attention": lambda: attention.decode_and_prefill(kernels, cache_dtype, dtype),
+        "capped attention": lambda: attention.soft_cap(kernels, cache_dtype, dtype),
         "sampler": lambda: sampler.every_setting(kernels, vocabulary=101, repeats=1),
+        "small ops": lambda: ops.against_the_formula(kernels, format, cache_dtype, dtype),
         "step": lambda: step.against_the_reference(
             kernels, usual_model(format), format, cache_dtype, dtype
         ),

@@ -126,7 +126,8 @@ class _Target:
         cache_dtype = _finest(self._device.cache_dtypes, "float32")
 
         def run(name: str) -> None:
-            ops.against_the_formula(self._opened("float32", _THREADS), format, cache_dtype, [name])
+            kernels = self._opened("float32", _THREADS)
+            ops.against_the_formula(kernels, format, cache_dtype, "float32", [name])
 
         for name in ops.CASES:
             yield Check(self._name, f"step: op {name}", partial(run, name))

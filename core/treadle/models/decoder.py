@@ -1,8 +1,7 @@
 """The decoder that all the families share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from treadle.backend import (
     Activation,
@@ -97,12 +96,7 @@ class _ForwardPass:
             x = op(Add(), x, op(EmbedPositions(weight=table, offset=offset)))
 
         for index in range(len(model.layers)):
-            block = f"{top}{names.layers}.{index}."
-            # Nothing after the last attention reaches the cache, so only wanted rows go on.
-            is_last = index == len(model.layers) - 1
-            attention = partial(self._attention, block, index, is_last)
-            x = self._residual(x, block, names.attention_norm, attention, is_last)
-            x = self._residual(x, block, names.mlp_norm, partial(self._mlp, block))
+            x = self._layer(x, f"{top}{names.layers}.{index}.", index)
 
         x = self._norm(x, top, names.final_norm, hidden)
         if names.project_out:
@@ -112,17 +106,26 @@ class _ForwardPass:
         if model.logit_cap:
             op(SoftCap(limit=model.logit_cap), x)
 
-    def _residual(
-        self, x: str, block: str, norm: str, branch: Callable[[str], str], selects: bool = False
-    ) -> str:
-        model, op = self._model, self._op
-        before, after = (norm, None) if model.norms_first else (None, norm)
-        y = self._norm(x, block, before, model.hidden_size)
-        if selects:
-            x = op(SelectRows(), x)
-        return self._norm(op(Add(), x, branch(y)), block, after, model.hidden_size)
+    def _layer(self, x: str, block: str, index: int) -> str:
+        model, names, op, hidden = self._model, self._names, self._op, self._model.hidden_size
 
-    def _attention(self, block: str, index: int, selects: bool, x: str) -> str:
+        def before(x: str, norm: str) -> str:
+            return self._norm(x, block, norm, hidden) if model.norms_first else x
+
+        def after(x: str, norm: str) -> str:
+            return x if model.norms_first else self._norm(x, block, norm, hidden)
+
+        y = self._attention(before(x, names.attention_norm), block, index)
+        if index == len(model.layers) - 1:
+            # Nothing after the last attention reaches the cache, so only wanted rows go on.
+            x, y = op(SelectRows(), x), op(SelectRows(), y)
+        columns = model.heads * model.head_size
+        y = self._linear(y, block, [names.output], [hidden], columns, model.output_bias)
+        x = op(Add(), x, self._norm(y, block, names.output_norm, hidden))
+        x = after(x, names.attention_norm)
+        return after(op(Add(), x, self._mlp(before(x, names.mlp_norm), block)), names.mlp_norm)
+
+    def _attention(self, x: str, block: str, index: int) -> str:
         model, names, op = self._model, self._names, self._op
         layer, hidden, size = model.layers[index], model.hidden_size, model.head_size
         widths = model.heads * size, model.kv_heads * size, model.kv_heads * size
@@ -134,16 +137,10 @@ class _ForwardPass:
         op.emit(CacheWrite(layer=index), (keys, values), outputs=0)
         queries = self._norm(queries, block, names.query_norm, size)
         queries = op(layer.rotary, queries) if layer.rotary else queries
-        cap = model.score_cap
-        x = op(
-            Attention(layer=index, scale=layer.scale, window=layer.window, soft_cap=cap), queries
-        )
-        if selects:
-            x = op(SelectRows(), x)
-        x = self._linear(x, block, [names.output], [hidden], widths[0], model.output_bias)
-        return self._norm(x, block, names.output_norm, hidden)
+        scale, window, cap = layer.scale, layer.window, model.score_cap
+        return op(Attention(layer=index, scale=scale, window=window, soft_cap=cap), queries)
 
-    def _mlp(self, block: str, x: str) -> str:
+    def _mlp(self, x: str, block: str) -> str:
         model, names, hidden = self._model, self._names, self._model.hidden_size
         widths = [model.mlp_size] * (2 if isinstance(model.activation, Gated) else 1)
         x = self._linear(x, block, names.up, widths, hidden, model.mlp_bias)

@@ -100,6 +100,8 @@ def _longrope(
 ) -> tuple[list[float], int]:
     """Cached keys cannot change their factors as a sequence grows, so one set serves them all."""
     original = settings[_ORIGINAL]
+    if settings["short_factor"] == settings["long_factor"]:
+        return settings["long_factor"], context
     if min(max_model_len or 0, context) > original:
         _log.warning(
             "Rotary scaling: longrope's long factors for every request, as --max-model-len is "

@@ -1,10 +1,10 @@
 """One layer's attention on its own, by the same op as in the compiled step."""
 
-import torch
 from torch import Tensor
 
 from treadle.backend import Attention, Batch
 from treadle_openvino.cache import Cache
+from treadle_openvino.capped_attention import capped_attention
 from treadle_openvino.paged_graph import PagedGraph, PagedRequest
 from treadle_openvino.runtime import Runtime
 
@@ -12,14 +12,16 @@ from treadle_openvino.runtime import Runtime
 def attention(
     runtime: Runtime, cache: Cache, op: Attention, queries: Tensor, batch: Batch
 ) -> Tensor:
+    if op.soft_cap:
+        return capped_attention(runtime, cache, op, queries, batch)
     # The op always writes the batch's keys and values, so it gets those that are already there.
-    keys, values = (cache.read(blocks, batch.slots) for blocks in cache.layers[op.layer])
-    inputs = {"queries": queries.numpy(), "keys": keys.numpy(), "values": values.numpy()}
+    keys, values = (cache.read(blocks, batch.slots).flatten(1) for blocks in cache.layers[op.layer])
+    inputs = {"queries": queries, "keys": keys, "values": values}
     signature = op, queries.shape[1]
     if signature not in cache.attention_requests:
         graph = PagedGraph(cache)
         nodes = (graph.input(name, "f32", [-1, x.shape[1]]) for name, x in inputs.items())
-        model = graph.model(graph.attend(op, *nodes))
+        model = graph.model({"result": graph.attend(op, *nodes)})
         compiled = runtime.compile(model, KV_CACHE_PRECISION=cache.element_type)
         cache.attention_requests[signature] = PagedRequest(compiled, cache)
-    return torch.from_numpy(cache.attention_requests[signature](batch, **inputs))
+    return cache.attention_requests[signature](batch, inputs)[0]

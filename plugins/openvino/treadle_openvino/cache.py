@@ -63,11 +63,15 @@ class Cache:
         return _ELEMENT_TYPES[self.spec.dtype]
 
     def read(self, blocks: Blocks, slots: Tensor) -> Tensor:
-        """[tokens, kv_heads * head_size]"""
-        entries = torch.empty(len(slots), self.spec.kv_heads, self.spec.head_size)
+        """[tokens, kv_heads, head_size]"""
+        size = self.spec.head_size
+        if not isinstance(blocks.tensor, ov.RemoteTensor):
+            stored = torch.from_numpy(blocks.tensor.data)
+            return stored[slots // self.block_size, :, slots % self.block_size, :size].float()
+        entries = torch.empty(len(slots), self.spec.kv_heads, size)
         for block, tokens, offsets in _by_block(slots, self.block_size):
-            entries[tokens] = blocks.read(block)[offsets, :, : self.spec.head_size].float()
-        return entries.flatten(1)
+            entries[tokens] = blocks.read(block)[offsets, :, :size].float()
+        return entries
 
 
 @dataclass(frozen=True)

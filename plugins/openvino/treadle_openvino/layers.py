@@ -1,14 +1,24 @@
 """Pieces of graph, each in the form that OpenVINO recognises and replaces with one kernel."""
 
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import MappingProxyType
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.backend import GROUP_SIZE
 from treadle_openvino.library import Node, ops, ov
-from treadle_openvino.weights import PackedWeight
+from treadle_openvino.weights import PackedWeight, element_type
 
-_CODE_TYPES = {"sym_int4": "i4", "sym_int8": "i8", "bf16": "bf16", "fp32": "f32"}
+FUNCTIONS: Mapping[str, Callable[[Node], Node]] = MappingProxyType(
+    {
+        "silu": ops.swish,
+        "gelu": partial(ops.gelu, approximation_mode="erf"),
+        "gelu_tanh": partial(ops.gelu, approximation_mode="tanh"),
+        "relu": ops.relu,
+    }
+)
 
 
 def parameter(name: str, element_type: str, shape: list[int]) -> Node:
@@ -34,62 +44,79 @@ def resize_last_axis(x: Node, size: int) -> Node:
     return ops.pad(x, [*zeros, 0], [*zeros, size - last.get_length()], "constant").output(0)
 
 
-def embed(tokens: Node, weight: PackedWeight) -> Node:
-    return resize_last_axis(ops.gather(_values(weight), tokens, 0).output(0), weight.columns)
-
-
 def linear(x: Node, weight: PackedWeight, bias: Tensor | None = None) -> Node:
-    product = ops.matmul(resize_last_axis(x, weight.padded_columns), _values(weight), False, True)
-    return (product if bias is None else ops.add(product, bias.numpy()[None])).output(0)
+    x = resize_last_axis(x, weight.padded_columns)
+    product = ops.matmul(x, _matrix(weight), False, True)
+    if weight.has_float_codes and weight.scales is not None:
+        product = ops.multiply(product, weight.scales.numpy().reshape(1, -1))
+    if bias is not None:
+        product = ops.add(product, bias.numpy()[None])
+    if weight.offsets:
+        # OpenVINO's own zero point is offset / scale, which is inexact, or has no value at all.
+        sums = ops.reduce_sum(reshape_rows(x, weight.offsets.columns, weight.group), [2])
+        product = ops.add(product, linear(sums.output(0), weight.offsets))
+    return product.output(0)
 
 
 def rms_norm(x: Node, weight: Tensor, epsilon: float) -> Node:
-    mean_square = ops.reduce_mean(ops.power(x, np.float32(2)), [-1], keep_dims=True)
+    runs = width(x) // len(weight)
+    parts = x if runs == 1 else reshape_rows(x, runs, len(weight))
+    mean_square = ops.reduce_mean(ops.power(parts, np.float32(2)), [-1], keep_dims=True)
     inverse = ops.power(ops.sqrt(ops.add(mean_square, np.float32(epsilon))), np.float32(-1))
-    return ops.multiply(weight.numpy()[None], ops.multiply(x, inverse)).output(0)
+    gain = weight.numpy()[None] if runs == 1 else weight.numpy()[None, None]
+    normed = ops.multiply(gain, ops.multiply(parts, inverse)).output(0)
+    return normed if runs == 1 else reshape_rows(normed, width(x))
 
 
-def gated_silu(x: Node) -> Node:
-    gate, up = ops.variadic_split(x, 1, [width(x) // 2] * 2).outputs()
-    return ops.multiply(ops.swish(gate), up).output(0)
+def layer_norm(x: Node, weight: Tensor, bias: Tensor, epsilon: float) -> Node:
+    normed = ops.mvn(x, [1], True, epsilon, "inside_sqrt")
+    return ops.add(ops.multiply(normed, weight.numpy()[None]), bias.numpy()[None]).output(0)
 
 
-def rotary_angles(positions: Node, frequencies: tuple[float, ...]) -> tuple[Node, Node]:
-    """The cosines and the sines, as [tokens, 1, 1, head_size]."""
+def soft_cap(x: Node, limit: float) -> Node:
+    squashed = ops.tanh(ops.multiply(x, np.float32(1 / limit)))
+    return ops.multiply(squashed, np.float32(limit)).output(0)
+
+
+def rotary_angles(
+    positions: Node, frequencies: tuple[float, ...], amplitude: float
+) -> tuple[Node, Node]:
+    """The cosines and the sines, as [tokens, 1, 1, the elements that turn]."""
     column = reshape_rows(ops.convert(positions, "f32"), 1, 1, 1)
     angles = ops.multiply(column, np.array([[[frequencies * 2]]], np.float32))
-    return ops.cos(angles).output(0), ops.sin(angles).output(0)
+    cos, sin = (ops.multiply(wave(angles), np.float32(amplitude)) for wave in (ops.cos, ops.sin))
+    return cos.output(0), sin.output(0)
 
 
-def rotate(x: Node, cos: Node, sin: Node) -> Node:
+def rotate(x: Node, head_size: int, cos: Node, sin: Node) -> Node:
     size = cos.get_partial_shape()[3].get_length()
-    heads = reshape_rows(x, width(x) // size, 1, size)
+    heads, rest = reshape_rows(x, width(x) // head_size, 1, head_size), []
+    if size < head_size:
+        heads, *rest = ops.variadic_split(heads, 3, [size, head_size - size]).outputs()
     left = ops.slice(heads, [0], [size // 2], [1], [3])
     right = ops.slice(heads, [size // 2], [np.iinfo(np.int64).max], [1], [3])
-    turned = ops.concat([ops.multiply(right, np.float32(-1)), left], -1)
-    return reshape_rows(ops.add(ops.multiply(heads, cos), ops.multiply(turned, sin)), width(x))
+    swapped = ops.concat([ops.multiply(right, np.float32(-1)), left], -1)
+    turned = ops.add(ops.multiply(heads, cos), ops.multiply(swapped, sin))
+    return reshape_rows(ops.concat([turned, *rest], 3) if rest else turned, width(x))
 
 
-def _values(weight: PackedWeight) -> Node:
+def _matrix(weight: PackedWeight) -> Node:
     """[rows, padded columns]. OpenVINO folds these steps into the kernel that reads the codes."""
-    rows, columns = len(weight.codes), weight.padded_columns
-    code_type = _CODE_TYPES[weight.format]
-    if weight.scales is None:
-        values = _constant(weight.codes, code_type, [rows, columns])
-        if code_type != "f32":
-            values = ops.convert(values, "f32")
+    shape = [len(weight.codes), weight.padded_columns]
+    if weight.has_float_codes or weight.scales is None:
+        values = _as_float32(weight.codes, weight.code_type, shape)
+        if weight.code_type != "f32":
             values.get_rt_info()["decompression_0"] = ""  # or it is widened once and for all
         return values
-    groups = [rows, columns // GROUP_SIZE]
     # In float32, as a code times a float16 scale can overflow float16.
-    codes = ops.convert(_constant(weight.codes, code_type, [*groups, GROUP_SIZE]), "f32")
-    scales = ops.convert(_constant(weight.scales, "f16", [*groups, 1]), "f32")
-    return ops.reshape(ops.multiply(codes, scales), [rows, columns], special_zero=False)
+    groups = list(weight.scales.shape)
+    codes = _as_float32(weight.codes, weight.code_type, [*groups, weight.group])
+    scales = _as_float32(weight.scales, element_type(weight.scales), [*groups, 1])
+    return ops.reshape(ops.multiply(codes, scales), shape, special_zero=False)
 
 
-def _constant(data: Tensor, element_type: str, shape: list[int]) -> Node:
+def _as_float32(data: Tensor, stored_as: str, shape: list[int]) -> Node:
     """Shares the tensor's memory, and does not keep it alive."""
-    view = ov.Tensor(
-        data.view(torch.uint8).numpy(), ov.Shape(shape), getattr(ov.Type, element_type)
-    )
-    return ov.op.Constant(view, shared_memory=True)
+    view = ov.Tensor(data.view(torch.uint8).numpy(), ov.Shape(shape), getattr(ov.Type, stored_as))
+    constant = ov.op.Constant(view, shared_memory=True)
+    return constant if stored_as == "f32" else ops.convert(constant, "f32")

@@ -1,8 +1,11 @@
 """A graph with OpenVINO's PagedAttention in it, and the inputs that a batch gives to that op."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from treadle.backend import Attention, Batch, TreadleError
 from treadle_openvino import layers
@@ -10,6 +13,7 @@ from treadle_openvino.cache import Cache, padded_head_size
 from treadle_openvino.library import Node, ops, ov
 
 _SEQUENCE_INPUTS = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
+_LONGEST = "max_context_len"
 # The op's last inputs, each with the type and the shape that turn its feature off.
 _UNUSED_INPUTS: dict[str, tuple[type, tuple[int, ...]]] = {
     "score_aggregation_window": (np.int32, (0,)),
@@ -51,7 +55,7 @@ class PagedGraph:
             _constant(np.array(op.scale, np.float32)),
             _constant(np.array(op.window or 0, np.int32)),
             _constant(np.zeros(0, np.float32)),  # no ALiBi slopes
-            self.input("max_context_len", "i32", []),
+            self.input(_LONGEST, "i32", []),
             *(_constant(np.zeros(shape, dtype)) for dtype, shape in _UNUSED_INPUTS.values()),
         ]
         node = ov.op._PagedAttentionExtension(inputs)
@@ -61,9 +65,10 @@ class PagedGraph:
             node.get_rt_info()[f"{kind}_head_size"] = padded
         return _resize_heads(node.output(0), padded, size)
 
-    def model(self, result: Node) -> Any:
-        result.get_tensor().set_names({"result"})
-        model = ov.Model([result], list(self._parameters.values()), "treadle")
+    def model(self, results: Mapping[str, Node]) -> Any:
+        for name, node in results.items():
+            node.get_tensor().set_names({name})
+        model = ov.Model(list(results.values()), list(self._parameters.values()), "treadle")
         # Default names count all the nodes that the process has made, and they key the disk cache.
         for index, node in enumerate(model.get_ordered_ops()):
             node.set_friendly_name(f"{node.get_type_name()}_{index}")
@@ -74,23 +79,28 @@ class PagedRequest:
     """Runs a compiled `PagedGraph` on the cache's own memory."""
 
     def __init__(self, compiled: Any, cache: Cache) -> None:
+        self.compiled = compiled
         self._request = compiled.create_infer_request()
         self._block_size = cache.block_size
         ports = {port.any_name: port for port in compiled.inputs}
-        self._names = set(ports)
         for index, layer in enumerate(cache.layers):
             for name, blocks in zip(_cache_inputs(index), layer, strict=True):
                 if name in ports:
-                    _check_layout(ports[name], blocks.tensor)
+                    _check_layout(ports.pop(name), blocks.tensor)
                     self._request.set_tensor(name, blocks.tensor)
+        self._is_paged = _LONGEST in ports
+        self.inputs = [name for name in ports if name not in (*_SEQUENCE_INPUTS, _LONGEST)]
+        self.outputs = [port.any_name for port in compiled.outputs]
 
-    def __call__(self, batch: Batch, **inputs: Any) -> Any:
-        for name, array in (inputs | self._sequence_inputs(batch)).items():
-            if name in self._names:
-                self._request.set_tensor(name, ov.Tensor(array))
+    def __call__(self, batch: Batch, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
+        if self._is_paged:
+            arrays |= self._sequence_inputs(batch)
+        for name, array in arrays.items():
+            self._request.set_tensor(name, ov.Tensor(array))
         self._request.infer(share_outputs=True)
         # The request frees this memory when a later batch needs more.
-        return self._request.get_output_tensor().data.copy()
+        return [torch.from_numpy(output.data.copy()) for output in self._request.output_tensors]
 
     def _sequence_inputs(self, batch: Batch) -> dict[str, Any]:
         starts, tables = batch.starts.numpy(), batch.block_tables.numpy()
@@ -100,7 +110,7 @@ class PagedRequest:
         used = tables[np.arange(tables.shape[1]) < counts[:, None]]
         begins = np.cumsum([0, *counts], dtype=np.int32)
         inputs = dict(zip(_SEQUENCE_INPUTS, (past, starts, used, begins), strict=True))
-        return inputs | {"max_context_len": np.array(lengths.max(), np.int32)}
+        return inputs | {_LONGEST: np.array(lengths.max(), np.int32)}
 
 
 def _cache_inputs(layer: int) -> tuple[str, str]:

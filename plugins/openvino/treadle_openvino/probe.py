@@ -4,12 +4,19 @@ import re
 from importlib import metadata
 from pathlib import Path
 
-from treadle.backend import CONTRACT_VERSION, Device, Probe, Unavailable, available_memory
+from treadle.backend import (
+    CONTRACT_VERSION,
+    WEIGHT_FORMATS,
+    Device,
+    Probe,
+    Unavailable,
+    available_memory,
+)
 
 _RELEASE = (2026, 4)  # PagedAttention is private, and its inputs change between releases
 _TELEMETRY_WITH_SWITCH = (2026, 5)
 _INSTALL = "Install it with: pip install 'treadle[openvino]'."
-_FORMATS = ("sym_int4", "sym_int8", "bf16", "fp32")
+_FORMATS = tuple(WEIGHT_FORMATS)
 _CPU_SCORE = 20  # between the reference and cpu_native
 _GPU_TIER = "opencl"
 _INTEL = "0x8086"

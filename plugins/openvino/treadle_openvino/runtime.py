@@ -20,20 +20,17 @@ class Runtime:
         self.block_size = 32 if self.is_cpu else 16  # fixed by each device's attention kernel
         self.properties: dict[str, Any] = {
             "PERFORMANCE_HINT": "LATENCY",
+            # Large activations overflow float16, and bfloat16 would change the cache's type too.
+            "INFERENCE_PRECISION_HINT": "f32",
             # Rounds activations to int8 where the hardware gains by it: less than any named dtype.
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": GROUP_SIZE if setup.dtype == "auto" else 0,
         }
         if self.is_cpu:
             self.properties |= {
-                # With bfloat16 activations, OpenVINO would change the cache's type as well.
-                "INFERENCE_PRECISION_HINT": "f32",
                 "INFERENCE_NUM_THREADS": setup.threads,
                 "ENABLE_HYPER_THREADING": True,  # or it caps the threads at the physical cores
                 "ENABLE_CPU_PINNING": False,  # or two servers would share the same first cores
             }
-        else:
-            is_half = setup.dtype in ("auto", "float16")
-            self.properties["INFERENCE_PRECISION_HINT"] = "f16" if is_half else "f32"
 
     def compile(self, model: Any, **properties: Any) -> Any:
         return self.core.compile_model(model, self.device, self.properties | properties)

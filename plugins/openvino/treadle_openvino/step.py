@@ -1,76 +1,114 @@
-"""The whole program as one inference request."""
+"""The whole program as one inference request, after the embedding lookup.
 
-import hashlib
-import logging
-from collections.abc import Iterator, Mapping
-from functools import partial
+Only soft-capped attention, which PagedAttention lacks, cuts the graph: into one for each layer.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from treadle.backend import Attention, Batch, Program, Step
-from treadle_openvino.cache import Cache
-from treadle_openvino.library import ov
+from treadle.backend import Attention, Batch, CacheWrite, Embed, EmbedPositions, Op, Program, Step
+from treadle_openvino import layers
+from treadle_openvino.cache import Cache, PagedCache
+from treadle_openvino.capped_attention import capped_attention
+from treadle_openvino.compiling import compile_models
 from treadle_openvino.paged_graph import PagedRequest
 from treadle_openvino.runtime import Runtime
 from treadle_openvino.translation import translate
-from treadle_openvino.weights import PackedWeight
-
-_log = logging.getLogger(__name__)
-# Below this a model is not worth a file, and start-up tests would litter the cache.
-_SMALLEST_CACHED_BYTES = 50_000_000
 
 
 class CompiledStep:
-    def __init__(self, compiled: Any, cache: Cache, borrowed: list[Tensor]) -> None:
-        self.compiled = compiled
-        self._request = PagedRequest(compiled, cache)
-        self._borrowed = borrowed  # the memory that the graph's constants point into
+    """Each stage is a compiled graph, or an op that runs between two of them."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        stages: Sequence[Op | PagedRequest],
+        result: str,
+        weights: Mapping[str, Any],
+        cache: Cache,
+    ) -> None:
+        self.stages = stages
+        self._runtime, self._result, self._cache = runtime, result, cache
+        self._weights = weights  # also the memory that the graphs' constants point into
+        self._last_reader = {name: stage for stage in stages for name in stage.inputs}
 
     def __call__(self, batch: Batch) -> Tensor:
-        logits = self._request(
-            batch,
-            tokens=batch.tokens.numpy(),
-            positions=batch.positions.numpy(),
-            logit_rows=batch.logit_rows.numpy(),
-        )
-        return torch.from_numpy(logits)
+        values = {"positions": batch.positions, "logit_rows": batch.logit_rows}
+        for stage in self.stages:
+            inputs = {name: values[name] for name in stage.inputs}
+            values.update(zip(stage.outputs, self._run(stage, inputs, batch), strict=True))
+            for name in inputs:
+                if self._last_reader[name] is stage:
+                    del values[name]
+        return values[self._result]
+
+    def _run(
+        self, stage: Op | PagedRequest, inputs: dict[str, Tensor], batch: Batch
+    ) -> list[Tensor]:
+        runtime, cache = self._runtime, self._cache
+        match stage, [inputs[name] for name in stage.inputs]:
+            case PagedRequest() as request, _:
+                return request(batch, inputs)
+            case Embed(weight=weight), []:
+                return [self._weights[weight].rows(batch.tokens)]
+            case EmbedPositions(weight=weight, offset=offset), []:
+                return [self._weights[weight].rows(batch.positions + offset)]
+            case CacheWrite(layer=layer), [keys, values]:
+                PagedCache(runtime).write(cache, layer, keys, values, batch.slots)
+                return []
+            case Attention() as attention, [queries]:
+                return [capped_attention(runtime, cache, attention, queries, batch)]
+        raise NotImplementedError(f"{type(stage).__name__} cannot run outside a graph")
 
 
 def compile_step(
     runtime: Runtime, program: Program, weights: Mapping[str, Any], cache: Cache
 ) -> Step | None:
-    model = translate(program, weights, cache)
-    if model is None:
+    planned = _plan(program, weights, cache)
+    if planned is None:
         return None
-    compile_model = partial(runtime.compile, model, KV_CACHE_PRECISION=cache.element_type)
-    tensors = list(_tensors(weights))
-    size = sum(tensor.nbytes for tensor in tensors)
-    # OpenVINO 2026.4 exports PagedAttention for the CPU without its head sizes, and then refuses
-    # to import it. Storing such a model would only cost time and disk.
-    can_reload = not (runtime.is_cpu and any(isinstance(op, Attention) for op in program.ops))
-    if can_reload and size >= _SMALLEST_CACHED_BYTES:
-        settings = ov.get_version(), runtime.device, runtime.properties, cache.spec, program
-        entry = runtime.disk_cache.entry(
-            _digest(settings, tensors), size, lambda folder: compile_model(CACHE_DIR=str(folder))
-        )
-        if entry:
-            _log.info("Compiled model: %s", entry)
-            return CompiledStep(compile_model(CACHE_DIR=str(entry)), cache, tensors)
-    return CompiledStep(compile_model(), cache, tensors)
+    models = [stage for stage in planned if not isinstance(stage, Op)]
+    compiled = iter(compile_models(runtime, models, program, weights, cache))
+    stages = [s if isinstance(s, Op) else PagedRequest(next(compiled), cache) for s in planned]
+    return CompiledStep(runtime, stages, program.ops[-1].outputs[0], weights, cache)
 
 
-def _tensors(weights: Mapping[str, PackedWeight | Tensor]) -> Iterator[Tensor]:
-    for _, weight in sorted(weights.items()):
-        parts = (weight.codes, weight.scales) if isinstance(weight, PackedWeight) else (weight,)
-        yield from (part for part in parts if part is not None)
+def _plan(program: Program, weights: Mapping[str, Any], cache: Cache) -> list[Any] | None:
+    """The stages, with a model for each graph."""
+    capped = {op.layer for op in program.ops if isinstance(op, Attention) and op.soft_cap}
+
+    def is_capped(op: Op) -> bool:
+        return isinstance(op, CacheWrite | Attention) and op.layer in capped
+
+    # In a graph, OpenVINO would widen the whole of a table that its Gather cannot read as it is.
+    lookups = [op for op in program.ops if isinstance(op, Embed | EmbedPositions)]
+    widths = {op.outputs[0]: weights[op.weight].columns for op in lookups}
+    stages: list[Any] = [*lookups]
+    rest = _writes_beside_attention([op for op in program.ops if op not in lookups])
+    for is_outside, group in groupby(list(rest), is_capped):
+        run = list(group)
+        del rest[: len(run)]
+        if is_outside:
+            stages += run
+            widths |= {name: widths[op.inputs[0]] for op in run for name in op.outputs}
+            continue
+        wanted = {*program.ops[-1].outputs, *(name for op in rest for name in op.inputs)}
+        if (model := translate(run, widths, wanted, weights, cache)) is None:
+            return None
+        stages.append(model)
+        widths |= {port.any_name: layers.width(port) for port in model.outputs}
+    return stages
 
 
-def _digest(settings: object, tensors: list[Tensor]) -> str:
-    """Covers every byte of the weights. Within an entry, OpenVINO's own key covers the graph."""
-    digest = hashlib.sha256(repr(settings).encode())
-    for tensor in tensors:
-        digest.update(f"{tensor.dtype}{tensor.shape}".encode())
-        digest.update(tensor.view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:32]
+def _writes_beside_attention(ops: Sequence[Op]) -> list[Op]:
+    """Each cache write waits for the next attention, so that no graph lies between the two."""
+    ordered: list[Op] = []
+    waiting: list[Op] = []
+    for op in ops:
+        if isinstance(op, Attention):
+            ordered, waiting = ordered + waiting, []
+        (waiting if isinstance(op, CacheWrite) else ordered).append(op)
+    return ordered + waiting

@@ -1,20 +1,26 @@
-"""Turns the core's program into one OpenVINO graph."""
+"""Turns a run of the program's ops into one OpenVINO graph."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from treadle.backend import (
+    Activation,
     Add,
     Attention,
     CacheWrite,
-    Embed,
+    Concat,
     Gated,
+    LayerNorm,
     Linear,
     Op,
-    Program,
+    Reorder,
     RmsNorm,
     Rotary,
+    Scale,
     SelectRows,
+    SoftCap,
     Split,
 )
 from treadle_openvino import layers
@@ -23,18 +29,32 @@ from treadle_openvino.library import Node, ops
 from treadle_openvino.paged_graph import PagedGraph
 
 
-def translate(program: Program, weights: Mapping[str, Any], cache: Cache) -> Any | None:
-    """The model, or None if the program has no form in OpenVINO's ops."""
+def translate(
+    run: Sequence[Op],
+    widths: Mapping[str, int],
+    wanted: Container[str],
+    weights: Mapping[str, Any],
+    cache: Cache,
+) -> Any | None:
+    """The model, or None if an op has no form in OpenVINO's.
+
+    Its inputs are the values in `widths` that it reads, and its outputs are those in `wanted`.
+    """
     translator = _Translator(weights, cache)
+    graph = translator.graph
     values: dict[str, Node] = {}
-    for op in program.ops:
-        results = translator.nodes(op, [values[name] for name in op.inputs])
+    for op in run:
+        inputs = [
+            values[name] if name in values else graph.input(name, "f32", [-1, widths[name]])
+            for name in op.inputs
+        ]
+        results = translator.nodes(op, inputs)
         if results is None:
             return None
         values.update(zip(op.outputs, results, strict=True))
     if translator.pending_writes:
         return None
-    return translator.graph.model(values[program.ops[-1].outputs[0]])
+    return graph.model({name: node for name, node in values.items() if name in wanted})
 
 
 class _Translator:
@@ -43,31 +63,43 @@ class _Translator:
         # OpenVINO writes to the cache inside its attention op, so a write waits for that.
         self.pending_writes: dict[int, tuple[Node, Node]] = {}
         self._weights = weights
-        self._angles: dict[tuple[float, ...], tuple[Node, Node]] = {}
+        self._angles: dict[object, tuple[Node, Node]] = {}
 
     def nodes(self, op: Op, inputs: list[Node]) -> list[Node] | None:
         weights = self._weights
         match op, inputs:
-            case Embed(weight=weight), []:
-                return [layers.embed(self._indexes("tokens"), weights[weight])]
             case RmsNorm(weight=weight, epsilon=epsilon), [x]:
                 return [layers.rms_norm(x, weights[weight], epsilon)]
+            case LayerNorm(weight=weight, bias=shift, epsilon=epsilon), [x]:
+                return [layers.layer_norm(x, weights[weight], weights[shift], epsilon)]
             case Linear(weight=weight, bias=bias), [x]:
                 return [layers.linear(x, weights[weight], weights[bias] if bias else None)]
             case Split(widths=widths), [x]:
                 return list(ops.variadic_split(x, 1, list(widths)).outputs())
-            case Rotary(frequencies=frequencies), [x]:
-                if frequencies not in self._angles:
-                    positions = self._indexes("positions")
-                    self._angles[frequencies] = layers.rotary_angles(positions, frequencies)
-                return [layers.rotate(x, *self._angles[frequencies])]
+            case Concat(), parts:
+                return [ops.concat(parts, 1).output(0)]
+            case Reorder(columns=columns), [x]:
+                return [ops.gather(x, np.array(columns, np.int32), 1).output(0)]
+            case Rotary(frequencies=frequencies, amplitude=amplitude, head_size=head_size), [x]:
+                if (key := (frequencies, amplitude)) not in self._angles:
+                    self._angles[key] = layers.rotary_angles(self._indexes("positions"), *key)
+                return [layers.rotate(x, head_size, *self._angles[key])]
             case CacheWrite(layer=layer), [keys, values]:
                 self.pending_writes[layer] = keys, values
                 return []
-            case Attention(layer=layer) as attention, [x] if layer in self.pending_writes:
-                return [self.graph.attend(attention, x, *self.pending_writes.pop(layer))]
-            case Gated(function="silu"), [x]:
-                return [layers.gated_silu(x)]
+            case Attention(soft_cap=None) as attention, [x] if (
+                attention.layer in self.pending_writes
+            ):
+                return [self.graph.attend(attention, x, *self.pending_writes.pop(attention.layer))]
+            case Activation(function=function), [x] if function in layers.FUNCTIONS:
+                return [layers.FUNCTIONS[function](x).output(0)]
+            case Gated(function=function), [x] if function in layers.FUNCTIONS:
+                gate, up = ops.variadic_split(x, 1, [layers.width(x) // 2] * 2).outputs()
+                return [ops.multiply(layers.FUNCTIONS[function](gate), up).output(0)]
+            case Scale(factor=factor), [x]:
+                return [ops.multiply(x, np.float32(factor)).output(0)]
+            case SoftCap(limit=limit), [x]:
+                return [layers.soft_cap(x, limit)]
             case Add(), [a, b]:
                 return [ops.add(a, b).output(0)]
             case SelectRows(), [x]:
