@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from treadle.backend import Device, Probe, Unavailable, hookimpl
+from treadle.backend import Device, Linear, Probe, Unavailable, hookimpl
 from treadle.interpreter import Interpreter
 from treadle.reference.attention import PagedCache, attention
 from treadle.reference.linear import matmul
@@ -15,6 +15,7 @@ class Sound:
     """The reference's kernels, with a score that wins under `auto`."""
 
     batch_invariant = False
+    formats = ("sym_int8",)
     matmul = staticmethod(matmul)
     attention = staticmethod(attention)
     sampler = staticmethod(draw_tokens)
@@ -27,7 +28,7 @@ class Sound:
             tier="own",
             score=999,
             memory=10**9,
-            formats=("sym_int8",),
+            formats=self.formats,
             cache_dtypes=("float16",),
             batch_invariant=self.batch_invariant,
         )
@@ -77,6 +78,22 @@ class ScribblesOnItsInput(Sound):
         return product
 
 
+class OverflowsFloat16(Sound):
+    def matmul(self, x, weight):
+        return matmul(torch.where(x.abs() > 65504, x.half().float(), x), weight)
+
+
+class DropsTheUnitsOfOffsets(Sound):
+    formats = ("q4_k",)
+
+    def matmul(self, x, weight):
+        return matmul(x, replace(weight, offset_units=weight.scale_units))
+
+
+class DeclaresAnUnknownFormat(Sound):
+    formats = ("int3",)
+
+
 class FalselyInvariant(Sound):
     batch_invariant = True
 
@@ -94,6 +111,11 @@ class WindowOffByOne(Sound):
     def attention(self, cache, op, queries, batch):
         wider = op.window + 1 if op.window and op.window > 1 else op.window
         return attention(cache, replace(op, window=wider), queries, batch)
+
+
+class IgnoresTheSoftCap(Sound):
+    def attention(self, cache, op, queries, batch):
+        return attention(cache, replace(op, soft_cap=None), queries, batch)
 
 
 class WritesToTheWrongSlot(Sound):
@@ -117,16 +139,33 @@ class IgnoresTopK(Sound):
         return draw_tokens(logits, replace(draws, top_k=torch.zeros_like(draws.top_k)))
 
 
-class CompilesWithoutBiases(Sound):
+class Miscompiles(Sound):
+    """Runs what `change` makes of each op."""
+
     @hookimpl
     def treadle_compile(self, program, weights, cache):
         if not weights:
             return None
-        ops = tuple(replace(op, bias=None) if hasattr(op, "bias") else op for op in program.ops)
+        ops = tuple(map(self.change, program.ops))
         return Interpreter(self, replace(program, ops=ops), weights, cache)
 
     class weights:
         rows = staticmethod(lambda loaded, indexes: loaded.dequantize(indexes))
+
+
+class CompilesWithoutBiases(Miscompiles):
+    def change(self, op):
+        return replace(op, bias=None) if isinstance(op, Linear) else op
+
+
+class ApproximatesGelu(Miscompiles):
+    def change(self, op):
+        return replace(op, function="gelu_tanh") if getattr(op, "function", "") == "gelu" else op
+
+
+class IgnoresTheRotaryAmplitude(Miscompiles):
+    def change(self, op):
+        return replace(op, amplitude=1) if hasattr(op, "amplitude") else op
 
 
 class AttentionWithAnotherArgument(Sound):

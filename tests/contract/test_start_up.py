@@ -30,6 +30,8 @@ def start(backend="auto"):
         (broken.WrongDtypeInLargeBatches, "self-test of matmul"),
         (broken.MaskOffByOne, "self-test of attention"),
         (broken.WritesToTheWrongSlot, "self-test of cache.write"),
+        (broken.IgnoresTheSoftCap, "self-test of capped attention"),
+        (broken.IgnoresTheRotaryAmplitude, "self-test of small ops: in Rotary in part"),
         (broken.IgnoresTopK, "self-test of sampler"),
         (broken.CompilesWithoutBiases, "self-test of step"),
         (broken.AttentionWithAnotherArgument, "its attention takes"),
@@ -101,7 +103,7 @@ def test_a_cache_write_with_another_signature_stops_the_server_before_it_is_read
         "its cache.write takes (cache, layer, keys, values, slots, kv_scale), "
         "and the contract passes (cache, layer, keys, values, slots). Install"
     ) in done.stderr
-    assert not re.search("Ready|Loading as|Traceback", done.stderr)
+    assert not re.search("Ready|Loading weights|Traceback", done.stderr)
 
 
 @pytest.mark.parametrize("kind", [RuntimeError, TreadleError])

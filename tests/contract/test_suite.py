@@ -29,10 +29,15 @@ def failures():
         (broken.WrongDtypeInLargeBatches, "matmul: batch sizes .*same dtype"),
         (broken.CoarseInLargeBatches, "matmul: batch sizes .*on 257 tokens"),
         (broken.ScribblesOnItsInput, "matmul: .*changed one of its arguments"),
+        (broken.OverflowsFloat16, r"matmul: ordinary activations .*size 1e\+07"),
+        (broken.DropsTheUnitsOfOffsets, "matmul: odd shapes .*q4_k"),
         (broken.FalselyInvariant, "matmul: invariance"),
         (broken.WritesToTheWrongSlot, "cache.write: written slots"),
         (broken.CopiesOneLayer, "cache.copy_block: .*target in layer 1"),
         (broken.WindowOffByOne, "attention: mixed batch .*window=50"),
+        (broken.IgnoresTheSoftCap, "attention: soft cap"),
+        (broken.ApproximatesGelu, "step: op Activation gelu:"),
+        (broken.IgnoresTheRotaryAmplitude, "step: op Rotary in part"),
         (broken.IgnoresTopK, "sampler: every setting"),
         (broken.CompilesWithoutBiases, "step: against the reference"),
     ],
@@ -63,6 +68,12 @@ def test_the_command_reports_each_failure(install, capsys):
     failure, total = capsys.readouterr().out.splitlines()
     assert failure.startswith("FAILED suspect/cpu/own cache.copy_block")
     assert total.endswith("0 of 1 checks passed")
+
+
+def test_an_unknown_format_is_named(install):
+    install(broken.DeclaresAnUnknownFormat)
+    with pytest.raises(TreadleError, match=r"declares 'int3'.*sym_int4"):
+        checks("suspect")
 
 
 def test_checking_nothing_is_never_a_pass(install, capsys):

@@ -1,13 +1,14 @@
 """The eager hooks against the reference's."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.support import backends
 from treadle.backend import WEIGHT_FORMATS, Attention, CacheSpec, Draws
-from treadle.contract.weights import encode
+from treadle.contract.weights import encode, magnitudes
 
 
 @pytest.fixture
@@ -31,11 +32,12 @@ def test_a_large_weight_is_exact_and_stays_compressed(pair, format):
     loaded, values = ours.weights.load(weight), weight.dequantize()
     indexes = torch.tensor([rows - 1, 0, 0], dtype=torch.int32)
     assert torch.equal(ours.weights.rows(loaded, indexes), values[indexes])
+    error = 0.02 * float(magnitudes(weight).norm() / values.norm())  # offsets enlarge the terms
     for tokens in (0, 1, 5, 70):
         # Whole numbers that reach 127 in each group survive a CPU's rounding to int8.
         x = torch.randint(-127, 128, (tokens, columns)).float()
         x[:, ::32] = 127
-        torch.testing.assert_close(ours.matmul(x, loaded), x @ values.T, rtol=1e-4, atol=0.02)
+        torch.testing.assert_close(ours.matmul(x, loaded), x @ values.T, rtol=1e-4, atol=error)
     nodes = loaded.matmul_request.get_compiled_model().get_runtime_model().get_ops()
     kernels = [n for n in nodes if n.get_rt_info()["layerType"].astype(str) == "FullyConnected"]
     ports = [port for node in kernels for port in node.inputs()[1:]]
@@ -86,3 +88,20 @@ def test_it_draws_what_cpu_native_draws():
     pair = backends.kernels("openvino"), backends.kernels("cpu_native")
     ours, wanted = (kernels.sampler(logits, draws) for kernels in pair)
     assert ours.tolist() == wanted.tolist()
+
+
+def test_the_block_by_block_path_of_a_gpu_reads_and_writes_the_same_slots(pair):
+    from treadle_openvino.cache import Blocks
+
+    class Remote(Blocks):
+        on_host = None
+
+    ops = pair[0].cache
+    cache = ops.allocate(CacheSpec(layers=1, kv_heads=2, head_size=10, dtype="float32"), 3)
+    far = replace(cache, layers=[tuple(Remote(b.tensor, False) for b in cache.layers[0])])
+    slots = torch.randperm(96)[:40].int()
+    for writer, reader in ((far, cache), (cache, far)):
+        entries = torch.randn(2, 40, 20)
+        ops.write(writer, 0, *entries, slots)
+        for blocks, wanted in zip(reader.layers[0], entries, strict=True):
+            assert torch.equal(reader.read(blocks, slots).flatten(1), wanted)

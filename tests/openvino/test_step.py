@@ -11,27 +11,27 @@ from treadle import LLM, SamplingParams
 from treadle.backend import Attention, CacheSpec, Op, Program
 from treadle.checkpoints.loading import load_weights
 from treadle.checkpoints.opening import open_checkpoint
-from treadle.config import EngineConfig
 from treadle.contract import small_model
-from treadle.engine.model import load_model
 from treadle.interpreter import Interpreter
 from treadle.models.families import read_layout
 
 TOKENS = models.random_tokens(150)
 
 
-def load(folder, format, backend="openvino", **settings):
-    config = EngineConfig(model="", backend=backend, load_in_low_bit=format, **settings)
-    return load_model(config, folder)
+def logprobs(folder, format, backend="openvino", dtype="auto"):
+    kernels = backends.kernels(backend, threads=1, dtype=dtype)
+    cache_dtype = "float16" if dtype == "auto" else dtype
+    return backends.folder_logprobs(kernels, folder, TOKENS, None, format, cache_dtype)
 
 
-def logprobs(model):
-    return backends.all_logits(model, TOKENS).log_softmax(-1)
+def small_step(decoder, format):
+    kernels = backends.kernels("openvino", threads=1)
+    return small_model.SmallModel(kernels, decoder, format, "float16", compiled=True)._step
 
 
 def test_float32_matches_transformers(qwen):
     wanted = models.oracle_logprobs(models.load_oracle(qwen), TOKENS)
-    got = logprobs(load(qwen, "fp32", dtype="float32"))
+    got = logprobs(qwen, "fp32", dtype="float32")
     torch.testing.assert_close(got, wanted, rtol=0, atol=1e-4)
 
 
@@ -40,15 +40,14 @@ def test_a_checkpoint_matches_the_reference_at_uneven_sizes(tmp_path, format):
     sizes = {"hidden_size": 60, "intermediate_size": 75, "num_key_value_heads": 3}
     folder = models.save_model(tmp_path, "llama", attention_bias=True, mlp_bias=True, **sizes)
     got, wanted = (
-        logprobs(load(folder, format, backend, dtype="float32"))
-        for backend in ("openvino", "reference")
+        logprobs(folder, format, backend, dtype="float32") for backend in ("openvino", "reference")
     )
     torch.testing.assert_close(got, wanted, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("format", ["sym_int4", "sym_int8"])
 def test_default_settings_match_the_reference(qwen, format):
-    got, wanted = (logprobs(load(qwen, format, backend)) for backend in ("openvino", "reference"))
+    got, wanted = (logprobs(qwen, format, backend) for backend in ("openvino", "reference"))
     assert (wanted.exp() * (wanted - got)).sum(dim=-1).mean() < 0.003
 
 
@@ -84,17 +83,16 @@ def test_compiled_and_eager_steps_continue_each_other(qwen, window):
 @pytest.mark.parametrize(("cap", "graphs"), [(None, 1), (2, 3)])
 def test_only_a_soft_cap_cuts_the_graph(cap, graphs):
     for decoder in (small_model.GEMMA_LIKE, small_model.OPT_LIKE):
-        kernels, decoder = backends.kernels("openvino", threads=1), replace(decoder, score_cap=cap)
-        step = small_model.SmallModel(kernels, decoder, "fp32", "float16", True)._step
+        step = small_step(replace(decoder, score_cap=cap), "fp32")
         assert sum(not isinstance(stage, Op) for stage in step.stages) == graphs
 
 
 @pytest.mark.parametrize(
     ("format", "stored"),
-    [("sym_int4", {"i4": 8, "i8": 1}), ("sym_int8", {"i8": 9}), ("bf16", {"bf16": 9})],
+    [("sym_int4", {"i4": 9}), ("sym_int8", {"i8": 9}), ("bf16", {"bf16": 9})],
 )
-def test_weights_stay_compressed_and_small_ops_fuse(qwen, format, stored):
-    compiled = load(qwen, format, threads=1).step.stages[-1].compiled
+def test_weights_stay_compressed_and_small_ops_fuse(format, stored):
+    compiled = small_step(small_model.EVEN, format).stages[-1].compiled
     nodes = [
         (node.get_rt_info()["layerType"].astype(str), node)
         for node in compiled.get_runtime_model().get_ops()

@@ -36,6 +36,10 @@ def batch_sizes(
         require_close(got, wanted[-n:], bound[-n:], _case(n, weight))
 
 
+def one_token_and_many(kernels: Kernels, format: str, dtype: str) -> None:
+    batch_sizes(kernels, format, dtype, sizes=(1, 513))
+
+
 def odd_shapes(kernels: Kernels, format: str) -> None:
     random = Random()
     for rows, columns in _SHAPES:

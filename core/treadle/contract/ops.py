@@ -77,7 +77,8 @@ def _layer_norm(given: _Given) -> Tensor:
 
 
 def _rotary(count: int, amplitude: float) -> _Case:
-    frequencies = tuple(0.5**i for i in range(count))
+    # Exact angles, up to the size that they reach in a context of 128,000 tokens.
+    frequencies = tuple(2048 * 0.25**i for i in range(count))
 
     def formula(given: _Given) -> Tensor:
         heads = given.x.view(len(given.x), -1, _HEAD)

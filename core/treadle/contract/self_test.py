@@ -1,6 +1,7 @@
 """The few checks that run at every start, before any weight is loaded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from treadle.contract import attention, matmul, ops, sampler, step
 from treadle.contract.judging import explain
@@ -10,9 +11,14 @@ from treadle.host.kernels import Kernels
 from treadle.host.signatures import SkewError
 
 
-def self_test(kernels: Kernels, dtype: str, format: str, cache_dtype: str) -> None:
+def self_test(
+    kernels: Kernels, dtype: str, format: str, cache_dtype: str, other_formats: Sequence[str] = ()
+) -> None:
     tests: dict[str, Callable[[], None]] = {
-        "matmul": lambda: matmul.batch_sizes(kernels, format, dtype, sizes=(1, 513)),
+        **{
+            f"matmul in {each}": partial(matmul.one_token_and_many, kernels, each, dtype)
+            for each in (format, *other_formats)
+        },
         "cache.write and attention": lambda: attention.written_slots(kernels, cache_dtype, dtype),
         "attention": lambda: attention.decode_and_prefill(kernels, cache_dtype, dtype),
         "capped attention": lambda: attention.soft_cap(kernels, cache_dtype, dtype),

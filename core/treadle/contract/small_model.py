@@ -119,9 +119,7 @@ class SmallModel:
             if values.dim() == 1:
                 weights[name] = values + (name in gains)
             else:
-                # As the checkpoint loader does, this keeps eight bits for the vocabulary.
-                own = "sym_int8" if source.is_vocabulary and format == "sym_int4" else format
-                weights[name] = kernels.weights.load(encode(values, own))
+                weights[name] = kernels.weights.load(encode(values, format))
         self._vocabulary = decoder.vocab_size
         self._tokens = [random.integers(0, decoder.vocab_size - 1, n) for n in LENGTHS]
         self._pages = Pages(kernels.cache.block_size, LENGTHS)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from treadle.backend import Device, Setup
+from treadle.backend import WEIGHT_FORMATS, Device, Setup
 from treadle.config import EngineConfig
 from treadle.contract import attention, matmul, ops, sampler, step
 from treadle.contract.judging import ROUNDING, ContractError, explain
@@ -82,6 +82,9 @@ class _Target:
         if not self._device.formats or not self._device.cache_dtypes:
             raise TreadleError(f"{self._name} declares no format or no cache dtype. Add one.")
         for format in self._device.formats:
+            if format not in WEIGHT_FORMATS:
+                known = ", ".join(WEIGHT_FORMATS)
+                raise TreadleError(f"{self._name} declares {format!r}. Declare only: {known}.")
             yield from self._matmul_checks(format)
         for cache_dtype in self._device.cache_dtypes:
             yield from self._attention_checks(cache_dtype)
@@ -95,7 +98,12 @@ class _Target:
         for body in (matmul.odd_shapes, matmul.tiny_scales, matmul.non_finite_rows):
             yield exact("matmul", body)
         yield exact("matmul", matmul.extreme_codes)
-        yield from self._in_each_dtype("matmul", matmul.batch_sizes, format=format)
+        for dtype in ROUNDING:
+            thorough = self._is_thorough(format) or dtype == "auto"
+            sizes: Callable[..., None] = (
+                matmul.batch_sizes if thorough else matmul.one_token_and_many
+            )
+            yield self._check("matmul", sizes, dtype, format=format, dtype=dtype)
         yield from self._in_each_dtype("matmul", matmul.ordinary_activations, format=format)
         yield from self._invariant("matmul", matmul.invariance, format=format)
 
@@ -139,8 +147,7 @@ class _Target:
         finest = _finest(cache_dtypes, "float32")
         whole = partial(self._check, "step", step.against_the_reference)
         for format in formats:
-            # Every format runs in a model, but only two in every model: that would take long.
-            thorough = format in (formats[0], "fp32")
+            thorough = self._is_thorough(format)
             usual, *others = _models_for(format, thorough)
             for decoder in (usual, *others) if thorough else others:
                 case = {"decoder": decoder, "format": format, "cache_dtype": finest}
@@ -157,6 +164,10 @@ class _Target:
             if dtype != "float32":
                 case = {"decoder": usual_model(formats[0]), "format": formats[0]}
                 yield whole(dtype, **case, cache_dtype=cache_dtype, dtype=dtype)
+
+    def _is_thorough(self, format: str) -> bool:
+        """Only two formats meet every dtype at every batch size, and every model: it takes long."""
+        return format in (self._device.formats[0], "fp32")
 
     def _exact(self, op: str, body: Callable[..., None], **case: object) -> Check:
         return self._check(op, body, "float32", **case)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from treadle.backend import CacheSpec
 from treadle_openvino.library import ov
@@ -25,6 +26,12 @@ class Blocks:
 
     tensor: Any
     is_transposed: bool  # the last two axes are swapped
+
+    @property
+    def on_host(self) -> Tensor | None:
+        """The same memory, unless it is a GPU's."""
+        is_remote = isinstance(self.tensor, ov.RemoteTensor)
+        return None if is_remote else torch.from_numpy(self.tensor.data)
 
     def read(self, block: int) -> Tensor:
         """A copy, as [tokens, heads, head_size]."""
@@ -65,8 +72,7 @@ class Cache:
     def read(self, blocks: Blocks, slots: Tensor) -> Tensor:
         """[tokens, kv_heads, head_size]"""
         size = self.spec.head_size
-        if not isinstance(blocks.tensor, ov.RemoteTensor):
-            stored = torch.from_numpy(blocks.tensor.data)
+        if (stored := blocks.on_host) is not None:
             return stored[slots // self.block_size, :, slots % self.block_size, :size].float()
         entries = torch.empty(len(slots), self.spec.kv_heads, size)
         for block, tokens, offsets in _by_block(slots, self.block_size):
@@ -98,13 +104,17 @@ class PagedCache:
         return Cache(spec, self.block_size, layers)
 
     def write(self, cache: Cache, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-        size = cache.spec.head_size
+        spec, size = cache.spec, self.block_size
         for blocks, entries in zip(cache.layers[layer], (keys, values), strict=True):
-            heads = entries.view(len(entries), cache.spec.kv_heads, size)
-            for block, tokens, offsets in _by_block(slots, self.block_size):
+            heads = entries.view(len(entries), spec.kv_heads, spec.head_size)
+            heads = functional.pad(heads, (0, padded_head_size(spec) - spec.head_size))
+            heads = heads.to(getattr(torch, spec.dtype))
+            if (stored := blocks.on_host) is not None:
+                stored[slots // size, :, slots % size] = heads
+                continue
+            for block, tokens, offsets in _by_block(slots, size):
                 stored = blocks.read(block)
-                stored[offsets, :, :size] = heads[tokens].to(stored.dtype)
-                stored[offsets, :, size:] = 0
+                stored[offsets] = heads[tokens]
                 blocks.write(block, stored)
 
     def copy_block(self, cache: Cache, source: int, target: int) -> None:

@@ -48,7 +48,10 @@ def linear(x: Node, weight: PackedWeight, bias: Tensor | None = None) -> Node:
     x = resize_last_axis(x, weight.padded_columns)
     product = ops.matmul(x, _matrix(weight), False, True)
     if weight.has_float_codes and weight.scales is not None:
-        product = ops.multiply(product, weight.scales.numpy().reshape(1, -1))
+        # Without the extra axis, OpenVINO folds the scales into a float32 copy of the weight.
+        rows = len(weight.scales)
+        scaled = ops.multiply(reshape_rows(product, rows, 1), weight.scales.numpy()[None])
+        product = reshape_rows(scaled, rows).get_node()
     if bias is not None:
         product = ops.add(product, bias.numpy()[None])
     if weight.offsets:
