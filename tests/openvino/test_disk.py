@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tests.support import backends
-from treadle.backend import CacheSpec, Embed, Linear, Program, Weight
-from treadle.config import EngineConfig
-from treadle.engine.model import load_model
+from treadle.backend import CacheSpec, Embed, Linear, Op, Program, Weight
+from treadle.contract.inputs import Span
+from treadle.contract.small_model import EVEN, GEMMA_LIKE, SmallModel
 from treadle_openvino.disk_cache import DiskCache, default_folder
 from treadle_openvino.mapping import FileMapper
 
@@ -40,11 +40,24 @@ def test_a_compiled_model_is_reused_until_one_weight_changes():
     assert len(blobs()) == 2
 
 
-def test_openvino_still_cannot_reload_paged_attention_on_the_cpu(qwen):
+def test_the_graphs_of_a_soft_capped_model_come_back_from_disk(monkeypatch):
+    monkeypatch.setattr("treadle_openvino.compiling._SMALLEST_CACHED_BYTES", 0)
+    cached, plain = (
+        SmallModel(backends.kernels(name, None, 1, "float32"), GEMMA_LIKE, "fp32", "float32", True)
+        for name in ("openvino", "reference")
+    )
+    graphs = [stage.compiled for stage in cached._step.stages if not isinstance(stage, Op)]
+    assert [graph.get_property("LOADED_FROM_CACHE") for graph in graphs] == [True] * 3
+    spans = [Span(0, 0, 50)]
+    torch.testing.assert_close(cached.run(spans), plain.run(spans), rtol=0, atol=1e-4)
+
+
+def test_openvino_still_cannot_reload_paged_attention_on_the_cpu():
     """When this fails, remove `can_reload` from compile_models."""
     from treadle_openvino.library import ov
 
-    compiled = load_model(EngineConfig(model="", backend="openvino"), qwen).step.stages[-1].compiled
+    model = SmallModel(backends.kernels("openvino"), EVEN, "fp32", "float16", compiled=True)
+    compiled = model._step.stages[-1].compiled
     with pytest.raises(RuntimeError, match="k_head_size and num_k_heads are required"):
         ov.Core().import_model(compiled.export_model(), "CPU")
 

@@ -115,11 +115,11 @@ class _Target:
         yield exact("cache.write", attention.reused_blocks)
         yield exact("cache.copy_block", attention.copied_block)
         yield from in_each_dtype("attention", attention.decode_and_prefill)
-        yield from in_each_dtype("attention", attention.soft_cap)
         for heads, window in attention.HEADS_AND_WINDOWS:
             yield exact("attention", attention.mixed_batch, heads=heads, window=window)
         for body in (attention.block_boundaries, attention.shared_blocks, attention.extreme_scores):
             yield exact("attention", body)
+        yield from in_each_dtype("attention", attention.soft_cap)
         yield from self._invariant("attention", attention.invariance, cache_dtype=cache_dtype)
 
     def _sampler_checks(self) -> Iterator[Check]:
