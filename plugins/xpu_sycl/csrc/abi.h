@@ -1,0 +1,114 @@
+// The library's C interface. treadle_xpu_sycl/sycl/abi.py mirrors it.
+//
+// A function returns null, or the text of its error. Kernels and copies are only enqueued, and run
+// in order. Structs are read before the call returns; the data that they point to is on the device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace treadle {
+
+struct Queue;
+using Error = const char*;
+
+constexpr int kContractVersion = 1;
+constexpr int kCpuDevice = -1;  // GPUs are numbered from 0
+
+struct GpuInfo {
+  uint64_t free_memory;
+  int32_t is_integrated;
+};
+
+// Kept apart from its views, so that a compiled step changes only this from batch to batch.
+struct Storage {
+  float* data;
+  int32_t rows;
+};
+
+// Some of the columns of a storage.
+struct View {
+  const Storage* storage;
+  int32_t offset, stride, columns;
+};
+
+struct Batch {
+  const int32_t *tokens, *positions, *slots, *starts, *block_tables, *logit_rows;
+  int32_t sequences, table_width;
+};
+
+enum class Encoding : int32_t {
+  kInt4,
+  kTable4,
+  kInt5,
+  kInt6,
+  kInt8,
+  kE5M2,
+  kE4M3,
+  kFloat16,
+  kBfloat16,
+  kFloat32
+};
+
+// A run of a weight's rows, in one allocation. slab.h has the layout.
+struct Slab {
+  const void *codes, *high_bits, *scales, *offsets, *scale_units, *offset_units;
+  Encoding encoding;
+  int32_t first_row, rows, columns;
+  int32_t least;      // the code that a stored 0 stands for
+  uint32_t table[4];  // sixteen int8
+};
+
+enum class Element : int32_t { kFloat16, kBfloat16, kFloat32 };
+
+// cache_layout.h has the layout.
+struct CacheLayer {
+  void *keys, *values;
+  Element element;
+  int32_t heads, head_size;
+};
+
+enum class Function : int32_t { kScale, kSoftCap, kSilu, kGelu, kGeluTanh, kRelu };
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+int treadle_contract_version();
+const char* treadle_stamp();
+Error treadle_list_gpus(GpuInfo* gpus, int32_t capacity, int32_t* count);
+
+// With `half_gemm`, a large matmul rounds its operands to float16.
+Error treadle_open(int32_t device, int32_t half_gemm, Queue** queue);
+Error treadle_close(Queue* queue);
+Error treadle_allocate(Queue* queue, size_t bytes, int32_t on_host, void** memory);
+Error treadle_free(Queue* queue, void* memory);  // first waits for the work that may use it
+Error treadle_copy(Queue* queue, void* target, const void* source, size_t bytes);
+Error treadle_wait(Queue* queue);
+
+// `bias`, `residual` and `out` span the whole weight, and only the slab's part is touched.
+Error treadle_linear(Queue* queue, const Slab* slab, const View* x, const float* bias,
+                     const View* residual, const View* out);
+Error treadle_embed(Queue* queue, const Slab* slab, const Batch* batch, int32_t by_position,
+                    int32_t offset, const View* out);
+
+Error treadle_write_cache(Queue* queue, const CacheLayer* layer, const Batch* batch,
+                          const View* keys, const View* values);
+// A `window` or `soft_cap` of 0 means none.
+Error treadle_attention(Queue* queue, const CacheLayer* layer, const Batch* batch, float scale,
+                        int32_t window, float soft_cap, const View* queries, const View* out);
+
+// Over each run of `width` columns: a layer norm with `bias`, and an RMS norm without.
+Error treadle_norm(Queue* queue, const View* x, const float* gain, const float* bias, int32_t width,
+                   float epsilon, const View* out);
+Error treadle_rotary(Queue* queue, const View* x, const Batch* batch, const float* frequencies,
+                     int32_t count, int32_t head_size, float amplitude, const View* out);
+// out = function(x) * factor + addend, where either of the last two may be null.
+Error treadle_map(Queue* queue, Function function, float parameter, const View* x,
+                  const View* factor, const View* addend, const View* out);
+// Takes the batch's logit rows, and these columns. Null takes all.
+Error treadle_gather(Queue* queue, const View* x, const Batch* batch, const int32_t* columns,
+                     const View* out);
+}
+#pragma GCC visibility pop
+
+}  // namespace treadle

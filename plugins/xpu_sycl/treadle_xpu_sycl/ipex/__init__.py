@@ -1,0 +1,1 @@
+"""The kernels of intel-extension-for-pytorch, behind the same hooks."""

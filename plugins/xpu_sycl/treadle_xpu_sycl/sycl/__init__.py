@@ -1,0 +1,1 @@
+"""Drives the SYCL library that `make xpu` builds from csrc/."""

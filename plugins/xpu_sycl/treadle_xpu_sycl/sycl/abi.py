@@ -1,0 +1,87 @@
+"""The library's C interface, as in csrc/abi.h. A change here asks for a new build."""
+
+from ctypes import POINTER, Structure, c_float, c_int8, c_int32, c_size_t, c_uint64, c_void_p
+
+CONTRACT_VERSION = 1
+CPU_DEVICE = -1
+BLOCK_SIZE = 16
+HEAD_MULTIPLE = 8
+
+# The members of the enums, in order.
+ENCODINGS = (
+    "int4",
+    "table4",
+    "int5",
+    "int6",
+    "int8",
+    "float8_e5m2",
+    "float8_e4m3fn",
+    "float16",
+    "bfloat16",
+    "float32",
+)
+ELEMENTS = ("float16", "bfloat16", "float32")
+FUNCTIONS = ("scale", "soft_cap", "silu", "gelu", "gelu_tanh", "relu")
+
+BATCH_ARRAYS = ("tokens", "positions", "slots", "starts", "block_tables", "logit_rows")
+SLAB_ARRAYS = ("codes", "high_bits", "scales", "offsets", "scale_units", "offset_units")
+
+
+class GpuInfo(Structure):
+    _fields_ = (("free_memory", c_uint64), ("is_integrated", c_int32))
+
+
+class Storage(Structure):
+    _fields_ = (("data", c_void_p), ("rows", c_int32))
+
+
+class View(Structure):
+    _fields_ = (
+        ("storage", POINTER(Storage)),
+        *((name, c_int32) for name in ("offset", "stride", "columns")),
+    )
+
+
+class Batch(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in BATCH_ARRAYS),
+        *((name, c_int32) for name in ("sequences", "table_width")),
+    )
+
+
+class Slab(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in SLAB_ARRAYS),
+        *((name, c_int32) for name in ("encoding", "first_row", "rows", "columns", "least")),
+        ("table", c_int8 * 16),
+    )
+
+
+class CacheLayer(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("keys", "values")),
+        *((name, c_int32) for name in ("element", "heads", "head_size")),
+    )
+
+
+_QUEUE = _DATA = c_void_p
+_VIEW, _BATCH, _SLAB, _LAYER = (POINTER(kind) for kind in (View, Batch, Slab, CacheLayer))
+
+# The arguments of each `treadle_` function that returns an error.
+SIGNATURES: dict[str, tuple[type, ...]] = {
+    "list_gpus": (POINTER(GpuInfo), c_int32, POINTER(c_int32)),
+    "open": (c_int32, c_int32, POINTER(_QUEUE)),
+    "close": (_QUEUE,),
+    "allocate": (_QUEUE, c_size_t, c_int32, POINTER(_DATA)),
+    "free": (_QUEUE, _DATA),
+    "copy": (_QUEUE, _DATA, _DATA, c_size_t),
+    "wait": (_QUEUE,),
+    "linear": (_QUEUE, _SLAB, _VIEW, _DATA, _VIEW, _VIEW),
+    "embed": (_QUEUE, _SLAB, _BATCH, c_int32, c_int32, _VIEW),
+    "write_cache": (_QUEUE, _LAYER, _BATCH, _VIEW, _VIEW),
+    "attention": (_QUEUE, _LAYER, _BATCH, c_float, c_int32, c_float, _VIEW, _VIEW),
+    "norm": (_QUEUE, _VIEW, _DATA, _DATA, c_int32, c_float, _VIEW),
+    "rotary": (_QUEUE, _VIEW, _BATCH, _DATA, c_int32, c_int32, c_float, _VIEW),
+    "map": (_QUEUE, c_int32, c_float, _VIEW, _VIEW, _VIEW, _VIEW),
+    "gather": (_QUEUE, _VIEW, _BATCH, _DATA, _VIEW),
+}
