@@ -7,12 +7,21 @@ CPP_SOURCES := $(shell find plugins tests benchmarks -name '*.cpp' -o -name '*.h
 # The build folder is kept, so that a change to one kernel compiles only that.
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --no-build-isolation -Cbuild-dir=build/native
 
-.PHONY: serve test lint format
+XPU_SOURCES := scripts/build-xpu $(wildcard plugins/xpu_sycl/csrc/*) \
+  $(addprefix plugins/xpu_sycl/treadle_xpu_sycl/sycl/,abi.py packing.py)
 
-serve: .venv/.treadle
+.PHONY: serve xpu test lint format
+
+# Once the SYCL library has been built, it is kept up to date too.
+serve: .venv/.treadle $(wildcard .venv/.xpu)
 	$(BIN)/treadle serve $(MODEL) $(FLAGS)
 
-test: .venv/.dev
+xpu: .venv/.treadle
+	@scripts/build-xpu $(BIN)/python
+	@touch .venv/.xpu
+	@$(BIN)/treadle doctor
+
+test: .venv/.dev $(wildcard .venv/.xpu)
 	$(BIN)/pytest $(FLAGS)
 
 lint: .venv/.dev
@@ -35,6 +44,10 @@ format: .venv/.dev
 .venv/.treadle: .venv/.tools pyproject.toml $(NATIVE_SOURCES)
 	@echo "Installing Treadle and compiling its kernels. The first time takes a few minutes."
 	@$(INSTALL) --editable .
+	@touch $@
+
+.venv/.xpu: $(XPU_SOURCES) pyproject.toml | .venv/.treadle
+	@scripts/build-xpu $(BIN)/python
 	@touch $@
 
 .venv/.dev: .venv/.treadle

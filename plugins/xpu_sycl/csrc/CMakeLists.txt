@@ -18,7 +18,7 @@ target_link_options(treadle_xpu PRIVATE ${sycl} -static-intel -Wl,--no-as-needed
 # oneMKL comes from its wheels. Its SYCL library needs the others, and does not name them.
 target_compile_definitions(treadle_xpu PRIVATE MKL_ILP64)
 target_compile_options(treadle_xpu PRIVATE -idirafter ${CMAKE_INSTALL_PREFIX}/include)
-foreach(library sycl_blas.so.5 intel_ilp64.so.2 tbb_thread.so.2 core.so.2)
+foreach(library sycl_blas.so.5 intel_ilp64.so.2 sequential.so.2 core.so.2)
   target_link_libraries(treadle_xpu PRIVATE ${CMAKE_INSTALL_PREFIX}/lib/libmkl_${library})
 endforeach()
 

@@ -15,18 +15,19 @@ class Tier:
     cache_dtypes: tuple[str, ...]
 
     def on_cpu(self) -> Device:
-        return self._device("cpu", 0, available_memory())  # used only when it is named
+        return self._device("cpu", self.name, 0, available_memory())  # used only when it is named
 
     def on_gpu(self, number: int, free_memory: int, is_integrated: bool) -> Device:
-        if is_integrated:
-            free_memory = min(free_memory, available_memory())
-        score = _INTEGRATED_SCORE if is_integrated else _DISCRETE_SCORE
-        return self._device(f"xpu:{number}", score, free_memory)
+        if not is_integrated:
+            return self._device(f"xpu:{number}", self.name, _DISCRETE_SCORE, free_memory)
+        # A tier of its own, since replicas go on all the devices of one tier.
+        tier, memory = f"{self.name}_integrated", min(free_memory, available_memory())
+        return self._device(f"xpu:{number}", tier, _INTEGRATED_SCORE, memory)
 
-    def _device(self, name: str, score: int, memory: int) -> Device:
+    def _device(self, name: str, tier: str, score: int, memory: int) -> Device:
         return Device(
             name=name,
-            tier=self.name,
+            tier=tier,
             score=score,
             memory=memory,
             formats=self.formats,

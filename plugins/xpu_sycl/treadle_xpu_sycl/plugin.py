@@ -49,7 +49,7 @@ def treadle_probe(options: Mapping[str, str]) -> Probe:
 
 @hookimpl
 def treadle_open(setup: Setup) -> "Kernels":
-    if setup.device.tier == "ipex":
+    if setup.options.get("kernels") == "ipex":
         from treadle_xpu_sycl.ipex.kernels import IpexKernels
 
         return IpexKernels(setup)

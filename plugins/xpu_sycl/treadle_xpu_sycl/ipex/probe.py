@@ -5,16 +5,16 @@ from importlib import metadata
 
 import torch
 
-from treadle.backend import WEIGHT_FORMATS, Device, Unavailable
+from treadle.backend import Device, Unavailable
 from treadle_xpu_sycl.devices import Tier
 
 _PACKAGE = "intel-extension-for-pytorch"
 _RELEASE = "2.8"  # its last
-_REMEDY = (
-    f"Install torch {_RELEASE} and Treadle's ipex extra in a new environment: see docs/xpu.md."
-)
-_ON_CPU = Tier("ipex", tuple(WEIGHT_FORMATS), ("float16", "bfloat16", "float32"))
-_ON_GPU = Tier("ipex", tuple(WEIGHT_FORMATS), ("float16",))
+_REMEDY = "Install Treadle's ipex extra in an environment of its own, as docs/xpu.md shows."
+_FORMATS = ("sym_int4", "sym_int8", "fp16", "bf16", "fp32")
+# Queries take the cache's type, and the GPU's attention has no float32.
+_ON_CPU = Tier("ipex", _FORMATS, ("float32",))
+_ON_GPU = Tier("ipex", _FORMATS, ("float16",))
 
 
 def probe() -> Iterator[Device | Unavailable]:

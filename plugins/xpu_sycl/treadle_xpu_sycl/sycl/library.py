@@ -22,6 +22,12 @@ def library_folder() -> Path:
     return Path(sysconfig.get_path("data"), "lib")
 
 
+def source_stamp() -> str:
+    """As the build computes it, from the Python files that the library must agree with."""
+    sources = (Path(__file__).with_name(name) for name in ("abi.py", "packing.py"))
+    return "".join(hashlib.sha256(path.read_bytes()).hexdigest()[:8] for path in sources)
+
+
 class Library:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -50,10 +56,8 @@ class Library:
                 f"its library was built for contract version {found}, and its Python code is for "
                 f"version {abi.CONTRACT_VERSION}. {REBUILD}"
             )
-        sources = (Path(__file__).with_name(name) for name in ("abi.py", "packing.py"))
-        stamp = "".join(hashlib.sha256(path.read_bytes()).hexdigest()[:8] for path in sources)
         self._native.treadle_stamp.restype = ctypes.c_char_p
-        if self._native.treadle_stamp().decode() != stamp:
+        if self._native.treadle_stamp().decode() != source_stamp():
             raise TreadleError(f"its library was built for another version of Treadle. {REBUILD}")
 
     def _declare(self, name: str) -> Callable[..., None]:

@@ -39,9 +39,9 @@ class Value:
         return replace(self, offset=self.offset + offset, columns=columns)
 
     @cached_property
-    def _as_parameter_(self) -> abi.View:
+    def _as_parameter_(self) -> object:
         storage = ctypes.pointer(self.buffer.storage)
-        return abi.View(storage, self.offset, self.buffer.width, self.columns)
+        return ctypes.byref(abi.View(storage, self.offset, self.buffer.width, self.columns))
 
 
 class DeviceBatch:
@@ -49,12 +49,13 @@ class DeviceBatch:
 
     def __init__(self, queue: Queue) -> None:
         self._queue, self._memory = queue, Growing(queue)
-        self._as_parameter_ = abi.Batch()
+        self._batch = abi.Batch()
+        self._as_parameter_ = ctypes.byref(self._batch)
 
     def send(self, **tensors: Tensor) -> None:
         """Those fields of a `Batch` that the kernels will read, in one copy."""
         joined = np.concatenate([t.numpy().ravel() for t in tensors.values()], dtype=np.int32)
-        address, batch = self._memory.reserve(joined.nbytes), self._as_parameter_
+        address, batch = self._memory.reserve(joined.nbytes), self._batch
         self._queue.send(address, joined)
         for name, tensor in tensors.items():
             setattr(batch, name, address)

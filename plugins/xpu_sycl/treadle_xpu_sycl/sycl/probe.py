@@ -11,7 +11,7 @@ from treadle_xpu_sycl.sycl import abi
 from treadle_xpu_sycl.sycl.library import CPU_DRIVER, FILE_NAME, REBUILD, Library
 
 _TIER = Tier("sycl", tuple(WEIGHT_FORMATS), abi.ELEMENTS)
-_RUNTIME = ("libsycl.so.8", "libmkl_sycl_blas.so.5", CPU_DRIVER)
+RUNTIME = ("libsycl.so.8", "libmkl_sycl_blas.so.5", CPU_DRIVER)
 _INTEL = "0x8086"
 
 
@@ -19,7 +19,7 @@ def probe(folder: Path, root: Path = Path("/")) -> Iterator[Device | Unavailable
     if not (folder / FILE_NAME).exists():
         yield Unavailable(reason="its SYCL library has not been built", remedy=REBUILD)
         return
-    if missing := [name for name in _RUNTIME if not (folder / name).exists()]:
+    if missing := [name for name in RUNTIME if not (folder / name).exists()]:
         reason = f"the SYCL runtime that it was built for is not installed ({missing[0]})"
         yield Unavailable(reason=reason, remedy=REBUILD, broken=True)
         return

@@ -1,5 +1,6 @@
 """Weights in device memory."""
 
+import ctypes
 from itertools import accumulate
 
 from treadle.backend import WEIGHT_FORMATS, Weight
@@ -21,7 +22,7 @@ class Slab:
         sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays.values())
         *offsets, size = accumulate(sizes, initial=0)
         self.memory = Memory(queue, size)
-        self._as_parameter_ = slab = abi.Slab(
+        slab = abi.Slab(
             encoding=abi.ENCODINGS.index(encoding_of(format)),
             first_row=first,
             rows=end - first,
@@ -29,6 +30,7 @@ class Slab:
             least=format.least,
             table=format.table,
         )
+        self._as_parameter_ = ctypes.byref(slab)
         with queue.then_wait():
             for (name, array), offset in zip(arrays.items(), offsets, strict=True):
                 setattr(slab, name, self.memory.address + offset)

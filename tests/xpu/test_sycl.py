@@ -1,0 +1,84 @@
+"""What the contract suite's small sizes do not reach."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support import backends, models
+from treadle import TreadleError
+from treadle.backend import WEIGHT_FORMATS, CacheSpec
+from treadle.contract.filled_cache import FilledCache, Heads
+from treadle.contract.inputs import Random, Span
+from treadle.contract.small_model import EVEN, SmallModel
+from treadle.contract.weights import encode
+from treadle_xpu_sycl.sycl import kernels, step
+from treadle_xpu_sycl.sycl.queue import Queue
+from treadle_xpu_sycl.sycl.weights import DeviceWeight
+
+pytestmark = pytest.mark.xpu_kernels("sycl")
+SPANS = [Span(1, 0, 40), Span(2, 0, 3), Span(0, 0, 150)]
+
+
+def small_model(opened):
+    return SmallModel(opened, EVEN, "sym_int4", "float32", compiled=True)
+
+
+@pytest.mark.parametrize("format", WEIGHT_FORMATS)
+def test_a_weight_takes_about_its_true_size(sycl, format):
+    [slab] = sycl.weights.load(encode(Random().normal(64, 1024), format)).slabs
+    assert slab.memory.size <= 1.01 * 64 * 1024 * WEIGHT_FORMATS[format].bytes_per_value
+
+
+def test_weights_in_several_slabs_give_the_same_logits(sycl, monkeypatch):
+    whole = small_model(sycl)
+    monkeypatch.setattr(kernels, "DeviceWeight", partial(DeviceWeight, slab_values=4000))
+    assert len(sycl.weights.load(encode(Random().normal(160, 96), "sym_int4")).slabs) == 4
+    cut = small_model(sycl)
+    for spans in (SPANS, [Span(2, 1, 3)], [Span(0, 149, 150)]):
+        torch.testing.assert_close(cut.run(spans), whole.run(spans), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [range(193), [0, 41, 42, 192], []])
+def test_a_batch_in_pieces_gives_the_same_logits(sycl, monkeypatch, rows):
+    wanted = small_model(sycl).run(SPANS, rows)
+    monkeypatch.setattr(step, "MOST_TOKENS", 70)
+    monkeypatch.setattr(step, "MOST_LOGIT_ROWS", 42)
+    torch.testing.assert_close(small_model(sycl).run(SPANS, rows), wanted, atol=1e-4, rtol=0)
+
+
+def test_a_step_waits_once_at_its_end(sycl, monkeypatch):
+    model, calls, call = small_model(sycl), [], Queue.call
+    model.run(SPANS)
+    monkeypatch.setattr(Queue, "call", lambda *args: (calls.append(args[1]), call(*args)))
+    model.run(SPANS)
+    assert calls == ["copy", "copy", "wait"]
+
+
+@pytest.mark.parametrize("window", [None, 700])
+def test_attention_with_large_heads_and_a_long_context(sycl, window):
+    filled = FilledCache(sycl, "float16", Heads(8, 4, 256), [1500, 20])
+    filled.verify([Span(0, 1499, 1500), Span(1, 19, 20)], window)  # the keys are dealt out
+    filled.verify([Span(0, 1300, 1500)], window)  # the tiles alone fill the device
+
+
+def test_an_index_out_of_range_never_reaches_the_device(sycl):
+    model = small_model(sycl)
+    batch = model._pages.batch(SPANS)
+    for name in ("tokens", "slots", "block_tables"):
+        with pytest.raises(IndexError, match=name):
+            model._step(replace(batch, **{name: getattr(batch, name) + 10**6}))
+
+
+def test_no_allocation_is_over_4_gb(sycl):
+    spec = CacheSpec(layers=1, kv_heads=8, head_size=128, dtype="float16")
+    with pytest.raises(TreadleError, match=r"4096 MB is over.*--gpu-memory-utilization"):
+        sycl.cache.allocate(spec, 125_000)
+
+
+def test_a_model_matches_transformers(sycl, qwen):
+    tokens = models.random_tokens(400)
+    wanted = models.oracle_logprobs(models.load_oracle(qwen), tokens)
+    got = backends.folder_logprobs(sycl, qwen, tokens)
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0)
