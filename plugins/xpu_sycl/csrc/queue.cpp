@@ -56,15 +56,22 @@ uint64_t free_memory(const sycl::device& device) {
   }
 }
 
+// The default context keeps compiled kernels from queue to queue. But where it spans several
+// cards, each allocation on one of them takes as much of the host's memory too.
+sycl::context context_of(const sycl::device& device) {
+  const sycl::platform platform = device.get_platform();
+  return platform.get_devices().size() == 1 ? platform.khr_get_default_context()
+                                            : sycl::context(device);
+}
+
 void rethrow_first(const sycl::exception_list& errors) {
   if (errors.size()) std::rethrow_exception(*errors.begin());
 }
 
 }  // namespace
 
-// A context of its own: in one shared with other cards, the driver maps each allocation on all.
 Queue::Queue(const sycl::device& device, bool half_gemm)
-    : work(sycl::context(device), device, rethrow_first, sycl::property::queue::in_order()),
+    : work(context_of(device), device, rethrow_first, sycl::property::queue::in_order()),
       half_gemm(half_gemm) {}
 
 Queue::~Queue() {
