@@ -1,11 +1,13 @@
 // For a cross-compiled build, where there is no Python: checks that the tier named on the command
-// line is the one detected, and that its matmul and attention agree with the portable tier's.
+// line is the one detected, and that its kernels agree with the portable tier's.
 #include <cmath>
 #include <cstdio>
+#include <numeric>
 #include <random>
 
 #include "linear.h"
 #include "paged_attention.h"
+#include "small_ops.h"
 
 using namespace treadle;
 using Floats = std::vector<float>;
@@ -23,22 +25,75 @@ Matrix matrix(Floats& values, int columns) {
   return {values.data(), int(values.size()) / columns, columns, size_t(columns)};
 }
 
-Floats multiply(Runtime& runtime, Format format, int tokens) {
-  constexpr int kRows = 64, kColumns = 576;
-  const Floats values = random_floats(kRows * kColumns, 1);
-  std::vector<int8_t> codes;
-  std::vector<uint16_t> halves;
-  for (const float value : values) {
-    codes.push_back(std::tanh(value) * (format == Format::kInt4 ? 7.9 : 127));
-    halves.push_back(__builtin_bit_cast(uint32_t, value) >> 16);
+// Bytes that are finite, and of moderate size, as any of the formats' codes and factors.
+std::vector<char> random_bytes(size_t count, bool integers) {
+  std::mt19937 random(1);
+  std::vector<char> bytes(count);
+  for (char& byte : bytes) byte = integers ? random() : 0x30 | (random() & 0x8f);
+  return bytes;
+}
+
+template <class Block>
+PackedWeight random_weight(Runtime& runtime, const char* format) {
+  constexpr int kRows = 64, kColumns = 768;
+  const auto integers = random_bytes(kRows * kColumns, true);
+  const auto floats = random_bytes(kRows * kColumns * sizeof(float), false);
+  CanonicalWeight source{format, {integers.data(), kRows, kColumns}};
+  if constexpr (IntegerBlock<Block>) {
+    constexpr int kGroups = kColumns / Block::kGroupColumns;
+    for (int which = 0; which <= Block::kHasOffsets; which++) {
+      if (HasUnits<Block>) {
+        source.factors[which] = {integers.data() + which, kRows, kGroups};
+        source.units[which] = {floats.data() + which, kRows, 2 * kColumns / kUnitSize};
+      } else {
+        source.factors[which] = {floats.data() + which, kRows, 2 * kGroups};
+      }
+    }
+  } else {
+    source.codes = {floats.data(), kRows, kColumns * sizeof(typename Block::Code)};
+    if (HasRowScales<Block>) source.factors[0] = {floats.data(), kRows, sizeof(float)};
   }
-  const std::vector<uint16_t> scales(values.size() / kGroupSize, 0x2e66);
-  const void* sources[] = {codes.data(), codes.data(), halves.data(), values.data()};
-  const PackedWeight weight(runtime, format, kRows, kColumns, sources[int(format)],
-                            format <= Format::kInt8 ? scales.data() : nullptr);
-  Floats x = random_floats(tokens * kColumns, 2), out(tokens * kRows / 2);
-  linear(runtime, matrix(x, kColumns), weight, {{}, Function::kSilu, {}}, matrix(out, kRows / 2));
+  return {runtime, source};
+}
+
+Floats multiply(Runtime& runtime, const PackedWeight& weight, int tokens) {
+  Floats x = random_floats(tokens * weight.columns, 2), out(tokens * weight.rows);
+  linear(runtime, matrix(x, weight.columns), weight, {}, matrix(out, weight.rows));
   return out;
+}
+
+// The same product from the embedding lookup, which shares no code with the tiers.
+Floats multiply_plainly(Runtime& runtime, const PackedWeight& weight, int tokens) {
+  Floats x = random_floats(tokens * weight.columns, 2), out(tokens * weight.rows);
+  Floats values(weight.columns);
+  for (int32_t row = 0; row < weight.rows; row++) {
+    weight.read_rows(runtime, {&row, 1}, matrix(values, weight.columns));
+    for (int t = 0; t < tokens; t++) {
+      out[t * weight.rows + row] =
+          std::inner_product(values.begin(), values.end(), &x[t * weight.columns], 0.);
+    }
+  }
+  return out;
+}
+
+// The result of each small op that has a kernel in the tiers.
+std::vector<Floats> small_ops(Runtime& runtime) {
+  constexpr int kColumns = 70;
+  Floats inputs = random_floats(3 * kColumns, 6), angles = random_floats(3 * 22, 7);
+  const Floats gain = random_floats(kColumns, 8), bias = random_floats(kColumns, 9);
+  const Matrix x = matrix(inputs, kColumns);
+  std::vector<Floats> results;
+  const auto out = [&](int columns) { return matrix(results.emplace_back(3 * columns), columns); };
+  rms_norm(runtime, x, std::span(gain).first(35), 1e-5f, out(kColumns));
+  layer_norm(runtime, x, gain, bias, 1e-5f, out(kColumns));
+  rotary(runtime, x, matrix(angles, 22), 35, out(kColumns));
+  soft_cap(runtime, x, 1.5f, out(kColumns));
+  for (const auto function :
+       {Function::kSilu, Function::kGelu, Function::kGeluTanh, Function::kRelu}) {
+    activate(runtime, function, false, x, out(kColumns));
+    activate(runtime, function, true, x, out(kColumns / 2));
+  }
+  return results;
 }
 
 Floats attend(Runtime& runtime, CacheType type, int tokens) {
@@ -52,18 +107,18 @@ Floats attend(Runtime& runtime, CacheType type, int tokens) {
   const int32_t starts[] = {0, tokens};
   const Sequences sequences{Indexes(counting).last(tokens), starts,
                             Indexes(counting).first(cache.blocks), cache.blocks};
-  paged_attention(runtime, cache, {0, 0.2f, 0, 0}, sequences, matrix(queries, kSize),
+  paged_attention(runtime, cache, {0, 0.2f, 0, tokens % 2 * 2.f}, sequences, matrix(queries, kSize),
                   matrix(out, kSize));
   return out;
 }
 
-bool agree(const Floats& got, const Floats& wanted) {
+bool agree(const Floats& got, const Floats& wanted, double tolerance = 1e-5) {
   double error = 0, size = 0;
   for (size_t i = 0; i < got.size(); i++) {
     error += std::pow(got[i] - wanted[i], 2);
     size += std::pow(wanted[i], 2);
   }
-  return std::sqrt(error / size) < 1e-5;
+  return std::sqrt(error / size) < tolerance;
 }
 
 }  // namespace
@@ -74,11 +129,19 @@ int main(int count, char** arguments) {
       tiers, [](const Tier& tier) { return std::ranges::includes(detect_features(), tier.needs); });
   int failures = count != 2 || best.name != arguments[1];
   Runtime tested(best.name, 3), portable("portable", 1);
-  for (const int tokens : {1, 2, 3, 4, 5, 6, 9, 40}) {
-    for (int i = 0; i < kFormats; i++) {
-      failures +=
-          !agree(multiply(tested, Format(i), tokens), multiply(portable, Format(i), tokens));
+  const int batches[] = {1, 2, 3, 4, 5, 6, 9, 40};
+  for_each_format([&]<class Block>(int, const char* format) {
+    const PackedWeight weight = random_weight<Block>(tested, format);
+    for (const int tokens : batches) {
+      const Floats got = multiply(tested, weight, tokens);
+      failures += !agree(got, multiply(portable, weight, tokens));
+      failures += !agree(got, multiply_plainly(portable, weight, tokens),
+                         IntegerBlock<Block> ? 0.01 : 1e-5);
     }
+  });
+  const auto got = small_ops(tested), wanted = small_ops(portable);
+  for (size_t i = 0; i < got.size(); i++) failures += !agree(got[i], wanted[i]);
+  for (const int tokens : batches) {
     for (int i = 0; i < kCacheTypes; i++) {
       failures +=
           !agree(attend(tested, CacheType(i), tokens), attend(portable, CacheType(i), tokens));

@@ -10,7 +10,9 @@
 #include <simde/arm/neon/fma.h>
 #include <simde/arm/neon/get_low.h>
 #include <simde/arm/neon/movl.h>
+#include <simde/arm/neon/qtbl.h>
 #include <simde/x86/avx2.h>
+#include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/cvt.h>
 #include <simde/x86/avx512/cvts.h>
 #include <simde/x86/avx512/dpbf16.h>
@@ -18,6 +20,9 @@
 #include <simde/x86/avx512/extract.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/insert.h>
+#include <simde/x86/avx512/madd.h>
+#include <simde/x86/avx512/maddubs.h>
+#include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/f16c.h>
 
 #include "amx_model.h"

@@ -2,20 +2,21 @@
 #pragma once
 
 #include "layout.h"
+#include "weight_blocks.h"
 
 namespace treadle {
 
 // Activations are prepared once, as [tile of tokens][group][token in tile].
 struct MatmulKernel {
   int tile_tokens;
-  int group_bytes;
-  // Converts consecutive groups of one token. `out` is that token's place in the first of them.
-  void (*prepare)(const float* x, int groups, void* out);
+  int group_bytes;  // for kGroupSize columns of one token
+  // Converts consecutive groups of one token. `tile` is where the first of them starts.
+  void (*prepare)(const float* x, int groups, void* tile, int token);
   // Sets out[tokens][kPanelRows], which is aligned and has room for whole tiles.
-  void (*multiply)(const void* panel, int groups, const void* prepared, int tokens, float* out);
+  void (*multiply)(const void* panel, int blocks, const void* prepared, int tokens, float* out);
 };
 
-// By Format. A tier that builds on another leaves empty the ones that it does no better.
+// By format. A tier that builds on another leaves empty the ones that it does no better.
 struct Matmuls {
   MatmulKernel of[kFormats];
 };

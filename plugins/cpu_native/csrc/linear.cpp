@@ -11,7 +11,7 @@ class Linear {
   Linear(Runtime& runtime, const Matrix& x, const PackedWeight& weight, const AfterMatmul& after,
          const Matrix& out)
       : runtime_(runtime),
-        kernel_(runtime.kernels.matmul.of[int(weight.format)]),
+        kernel_(runtime.kernels.matmul.of[weight.format]),
         x_(x),
         weight_(weight),
         after_(after),
@@ -19,7 +19,7 @@ class Linear {
         tiles_(divide_up(x.rows, kernel_.tile_tokens)),
         token_bytes_(size_t(weight.groups()) * kernel_.group_bytes),
         runs_(divide_up(weight.groups(), kRunGroups)) {
-    const size_t lists = weight.format == Format::kInt8 ? size_t(x.rows) * runs_ : 0;
+    const size_t lists = weight.format == kFormatOf<Int8Block> ? size_t(x.rows) * runs_ : 0;
     const size_t prepared_bytes = tiles_ * kernel_.tile_tokens * token_bytes_;
     char* memory = runtime.scratch.reserve<char>(lists * sizeof(Outliers) + prepared_bytes);
     outliers_ = lists ? reinterpret_cast<Outliers*>(memory) : nullptr;
@@ -55,7 +55,7 @@ class Linear {
         if (outliers_) runtime_.kernels.take_outliers(copy, count, outliers_[token * runs_ + run]);
         values = copy;
       }
-      kernel_.prepare(values, groups, place + token % width * kernel_.group_bytes);
+      kernel_.prepare(values, groups, place, token % width);
     }
   }
 
@@ -80,7 +80,7 @@ class Linear {
   }
 
   void product(int panel, int first_token, int tokens, float* sums) const {
-    kernel_.multiply(weight_.panel(panel), weight_.groups(), prepared_ + first_token * token_bytes_,
+    kernel_.multiply(weight_.panel(panel), weight_.blocks, prepared_ + first_token * token_bytes_,
                      tokens, sums);
     for (int run = 0; outliers_ && run < runs_; run++) {
       const auto* blocks = reinterpret_cast<Int8Block*>(weight_.panel(panel)) + run * kRunGroups;
@@ -89,9 +89,16 @@ class Linear {
         if (taken.count) runtime_.kernels.add_outliers(blocks, taken, sums + t * kPanelRows);
       }
     }
+    if (const float* scales = weight_.row_scales()) {
+      for (int t = 0; t < tokens; t++) scale(sums + t * kPanelRows, scales + panel * kPanelRows);
+    }
     if (after_.bias.empty()) return;
     const int row = panel * kPanelRows, count = std::min(kPanelRows, weight_.rows - row);
     for (int t = 0; t < tokens; t++) add(sums + t * kPanelRows, &after_.bias[row], count);
+  }
+
+  static void scale(float* __restrict sums, const float* factors) {
+    for (int i = 0; i < kPanelRows; i++) sums[i] *= factors[i];
   }
 
   static void add(float* __restrict sums, const float* more, int count) {

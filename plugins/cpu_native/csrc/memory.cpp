@@ -9,6 +9,11 @@
 namespace treadle {
 
 Bytes allocate_pages(size_t bytes) {
+  if (kExactSizes) {
+    constexpr std::align_val_t kAlignment{64};
+    return Bytes(new (kAlignment) char[bytes](),
+                 [=](char* p) { operator delete[](p, kAlignment); });
+  }
   constexpr size_t kHugePage = 2 << 20;
   const size_t mapped = bytes + kHugePage;
   void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE,
@@ -22,6 +27,7 @@ Bytes allocate_pages(size_t bytes) {
 }
 
 Bytes Arena::allocate(size_t bytes) {
+  if (kExactSizes) return allocate_pages(bytes);
   if (!chunk_ || used_ + bytes > size_) {
     const size_t size = std::max<size_t>(bytes, 256 << 20);
     chunk_ = allocate_pages(size);

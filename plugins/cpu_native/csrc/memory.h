@@ -8,6 +8,13 @@ namespace treadle {
 
 using Bytes = std::shared_ptr<char>;
 
+// AddressSanitizer sees an overrun only at the end of a heap block of exactly the size asked for.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kExactSizes = true;
+#else
+constexpr bool kExactSizes = false;
+#endif
+
 Bytes allocate_pages(size_t bytes);
 
 // Lays weights end to end, so that small ones share huge pages.
@@ -25,9 +32,11 @@ class Scratch {
  public:
   template <class T>
   T* reserve(size_t count) {
-    if (count * sizeof(T) > size_) {
-      memory_ = allocate_pages(2 * count * sizeof(T));
-      size_ = 2 * count * sizeof(T);
+    const size_t bytes = count * sizeof(T);
+    if (bytes > size_ || kExactSizes) {
+      const size_t size = kExactSizes ? bytes : 2 * bytes;
+      memory_ = allocate_pages(size);
+      size_ = size;
     }
     return reinterpret_cast<T*>(memory_.get());
   }

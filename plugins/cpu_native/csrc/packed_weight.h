@@ -1,30 +1,52 @@
 // A weight repacked into panels.
 #pragma once
 
+#include <string_view>
+
 #include "runtime.h"
 
 namespace treadle {
 
+// A tensor as rows of bytes. One that a format lacks is left empty.
+struct ByteRows {
+  const char* data = nullptr;
+  int rows = 0, bytes = 0;
+
+  const char* row(int index) const { return data + size_t(index) * bytes; }
+};
+
+// As treadle.backend.Weight defines it.
+struct CanonicalWeight {
+  std::string_view format;
+  ByteRows codes;
+  ByteRows factors[2] = {};  // scales and offsets
+  ByteRows units[2] = {};
+};
+
 class PackedWeight {
  public:
-  // `codes` is [rows][columns] in the format's canonical type, and `scales` is float16
-  // [rows][groups], or null for the formats without.
-  PackedWeight(Runtime&, Format, int rows, int columns, const void* codes, const uint16_t* scales);
+  PackedWeight(Runtime&, const CanonicalWeight&);
 
-  const Format format;
-  const int rows, columns;
+  int format = -1;
+  int rows = 0, columns = 0;
+  int blocks = 0;  // in each panel
 
   int groups() const { return divide_up(columns, kGroupSize); }
   int panels() const { return divide_up(rows, kPanelRows); }
   char* panel(int index) const { return data_.get() + index * panel_bytes_; }
+  // For whole panels, or null if the format has none.
+  float* row_scales() const { return reinterpret_cast<float*>(row_scales_.get()); }
 
   // The embedding lookup, of row index + offset. `what` names the indexes in an error.
   void read_rows(Runtime&, Indexes, const Matrix& out, const char* what = "token ids",
                  int offset = 0) const;
 
  private:
-  size_t panel_bytes_;
-  Bytes data_;
+  template <class Block>
+  void pack(Runtime&, const CanonicalWeight&);
+
+  size_t panel_bytes_ = 0;
+  Bytes data_, row_scales_;
 };
 
 }  // namespace treadle

@@ -8,12 +8,6 @@ LOGITS: int
 PANEL_ROWS: int
 STAMP: str
 
-class Format(enum.Enum):
-    sym_int4 = 0
-    sym_int8 = 1
-    bf16 = 2
-    fp32 = 3
-
 class CacheType(enum.Enum):
     float16 = 0
     bfloat16 = 1
@@ -33,7 +27,14 @@ class PackedWeight:
     rows: int
     columns: int
     def __init__(
-        self, runtime: Runtime, format: Format, codes: Tensor, scales: Tensor | None
+        self,
+        runtime: Runtime,
+        format: str,
+        codes: Tensor,
+        scales: Tensor | None = None,
+        offsets: Tensor | None = None,
+        scale_units: Tensor | None = None,
+        offset_units: Tensor | None = None,
     ) -> None: ...
 
 class KvCache:
@@ -112,6 +113,7 @@ class Step:
     ) -> None: ...
 
 def cpu_features() -> set[str]: ...
+def formats() -> list[str]: ...
 def tiers() -> list[tuple[str, set[str]]]: ...
 def head_bytes(type: CacheType, head_size: int) -> int: ...
 def read_rows(runtime: Runtime, weight: PackedWeight, rows: Tensor, out: Tensor) -> None: ...

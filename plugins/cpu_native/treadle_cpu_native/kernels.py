@@ -14,14 +14,19 @@ class PackedWeights:
     runtime: _native.Runtime
 
     def load(self, weight: Weight) -> _native.PackedWeight:
-        codes = weight.codes.contiguous().view(torch.uint8)
-        scales = None if weight.scales is None else weight.scales.contiguous().view(torch.uint16)
-        return _native.PackedWeight(self.runtime, _native.Format[weight.format], codes, scales)
+        tensors = {name: _rows_of_bytes(tensor) for name, tensor in weight.tensors.items()}
+        return _native.PackedWeight(self.runtime, weight.format, **tensors)
 
     def rows(self, loaded: _native.PackedWeight, indexes: Tensor) -> Tensor:
         out = torch.empty(len(indexes), loaded.columns, dtype=torch.float32)
         _native.read_rows(self.runtime, loaded, indexes, out)
         return out
+
+
+def _rows_of_bytes(matrix: Tensor) -> Tensor:
+    rows, columns = matrix.shape
+    flat = matrix.contiguous().view(-1).view(torch.uint8)
+    return flat.view(rows, columns * matrix.element_size())
 
 
 @dataclass(frozen=True)

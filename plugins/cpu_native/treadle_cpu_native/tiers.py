@@ -30,7 +30,7 @@ def probe_tiers(tiers: Sequence[tuple[str, Set[str]]], features: Set[str]) -> Pr
                 tier=tier,
                 score=_PORTABLE_SCORE + len(tiers) - rank,
                 memory=memory,
-                formats=tuple(_native.Format.__members__),
+                formats=tuple(_native.formats()),
                 cache_dtypes=tuple(_native.CacheType.__members__),
                 batch_invariant=True,
             )

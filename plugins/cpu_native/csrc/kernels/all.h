@@ -15,22 +15,34 @@ constexpr CacheKernel cache_kernel() {
   return {write_head<S, Type>, attend_segment<S, Type>};
 }
 
-template <class S>
-constexpr Matmuls integer_matmuls() {
-  return {{quantized_matmul<S, Int4Block>(), quantized_matmul<S, Int8Block>()}};
-}
-
-constexpr Matmuls with_matmul(Matmuls matmuls, Format format, MatmulKernel kernel) {
-  matmuls.of[int(format)] = kernel;
+// Asks choose.operator()<Block>() for each format's matmul.
+template <class Choose>
+consteval Matmuls matmuls_by(Choose choose) {
+  Matmuls matmuls{};
+  for_each_format([&]<class Block>(int format, const char*) {
+    matmuls.of[format] = choose.template operator()<Block>();
+  });
   return matmuls;
 }
 
 template <class S>
-constexpr KernelTable kernel_table() {
+consteval Matmuls integer_matmuls() {
+  return matmuls_by([]<class Block>() -> MatmulKernel {
+    if constexpr (IntegerBlock<Block>) return quantized_matmul<S, Block>();
+    return {};
+  });
+}
+
+template <class S>
+consteval KernelTable kernel_table() {
   return {
-      .matmul = with_matmul(
-          with_matmul(integer_matmuls<S>(), Format::kBf16, dense_matmul<S, Bf16Block>()),
-          Format::kFp32, dense_matmul<S, Fp32Block>()),
+      .matmul = matmuls_by([]<class Block>() {
+        if constexpr (IntegerBlock<Block>) {
+          return quantized_matmul<S, Block>();
+        } else {
+          return dense_matmul<S, Block>();
+        }
+      }),
       .take_outliers = take_outliers<S>,
       .add_outliers = add_outliers<S>,
       .cache = {cache_kernel<S, CacheType::kFloat16>(), cache_kernel<S, CacheType::kBfloat16>(),

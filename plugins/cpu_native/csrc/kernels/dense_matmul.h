@@ -1,4 +1,4 @@
-// 16- and 32-bit weights. Columns are added in order, so every tile shape gives the same bits.
+// Floating-point weights. Columns are added in order, so every tile shape gives the same bits.
 #pragma once
 
 #include "kernels/math.h"
@@ -6,6 +6,30 @@
 
 namespace treadle {
 namespace {
+
+// Column 2 * pair + odd of a block, in float32.
+template <class S, class Block>
+TREADLE_INLINE typename S::Floats load_column(const Block& block, int pair, int odd, int row) {
+  using Floats = typename S::Floats;
+  using Halves = typename S::Halves;
+  if constexpr (std::is_same_v<Block, Fp32Block>) {
+    return load<Floats>(block.values[2 * pair + odd][row]);
+  } else if constexpr (std::is_same_v<Block, Fp16Block>) {
+    return S::load_float16(block.values[2 * pair + odd][row]);
+  } else if constexpr (std::is_same_v<Block, Bf16Block>) {
+    const auto both = load<typename S::Words>(block.values[pair][row]);
+    return Floats(odd ? both & 0xffff0000 : both << 16);
+  } else {
+    const auto both = load<Halves>(block.values[pair][row]);
+    Halves halves = odd ? both : both << 8;
+    if constexpr (Block::kExponentBits == 4) {
+      halves = Halves(Vector<int16_t, S::kLanes>(halves) >> 1) & 0xbf80;
+    } else if (odd) {
+      halves &= 0xff00;
+    }
+    return S::load_float16(&halves);
+  }
+}
 
 // How a dense tile multiplies: the activations' form, and one step along a block's columns.
 template <class S>
@@ -26,14 +50,8 @@ struct FloatProducts {
     for (int odd = 0; odd < 2; odd++) {
       add_outer_product<S>(
           sums, [&](int t) TREADLE_LAMBDA { return x[t].values[2 * pair + odd]; },
-          [&](int v) TREADLE_LAMBDA {
-            if constexpr (std::is_same_v<Block, Fp32Block>) {
-              return load<Floats>(&block.values[2 * pair + odd][row + v * S::kLanes]);
-            } else {
-              const auto both = load<typename S::Words>(block.values[pair][row + v * S::kLanes]);
-              return Floats(odd ? both & 0xffff0000 : both << 16);
-            }
-          });
+          [&](int v)
+              TREADLE_LAMBDA { return load_column<S>(block, pair, odd, row + v * S::kLanes); });
     }
   }
 };
@@ -68,10 +86,10 @@ struct DenseTile {
 };
 
 template <class Products, int TileTokens>
-void convert_activations(const float* x, int groups, void* prepared) {
+void convert_activations(const float* x, int groups, void* tile, int token) {
   for (int g = 0; g < groups; g++) {
     Products::convert(x + g * kGroupSize,
-                      static_cast<typename Products::Group*>(prepared) + g * TileTokens);
+                      static_cast<typename Products::Group*>(tile) + g * TileTokens + token);
   }
 }
 

@@ -2,7 +2,7 @@
 // int8. Beside 8-bit weights that is most of the error, so these few are multiplied in float.
 #pragma once
 
-#include "kernels/quantized_matmul.h"
+#include "kernels/integer_blocks.h"
 
 namespace treadle {
 namespace {
@@ -41,10 +41,10 @@ void add_outliers(const Int8Block* blocks, const Outliers& taken, float* out) {
     const Int8Block& block = blocks[column / kGroupSize];
     TREADLE_UNROLL
     for (int v = 0; v < kVectors; v++) {
-      const auto quad = load_codes<S>(block, column % kGroupSize / 4, v * S::kLanes);
+      const auto quad = load_codes<S>(block, 0, column % kGroupSize / 4, v * S::kLanes);
       const auto codes = (quad >> int(column % 4 * 8) & 255) - Int8Block::kBias;
-      totals[v] = add_group<S>(totals[v], codes, load_scales<S>(block, v * S::kLanes),
-                               taken.items[i].value);
+      const Floats scales = load_factors<S>(block, 0, v * S::kLanes).scales * taken.items[i].value;
+      totals[v] = S::fma(__builtin_convertvector(codes, Floats), scales, totals[v]);
     }
   }
   TREADLE_UNROLL

@@ -32,23 +32,24 @@ struct Prefetcher {
   }
 };
 
-// Calls body(blocks, first_group, groups, prefetcher) for each chunk. The body makes about `passes`
-// passes over the chunk, and steps the prefetcher once for each block of each pass.
-template <int ChunkGroups, class Block, class Body>
-TREADLE_INLINE void for_each_chunk(const Block* panel, int groups, int passes, Body body) {
+// Calls body(blocks, first_block, count, prefetcher) for each chunk. The body makes about `passes`
+// passes over the chunk, and steps the prefetcher once for each group of each pass.
+template <int ChunkBlocks, class Block, class Body>
+TREADLE_INLINE void for_each_chunk(const Block* panel, int blocks, int passes, Body body) {
   constexpr int kLines = sizeof(Block) / kCacheLine;
-  const size_t distance = passes == 1 ? 0 : ChunkGroups * sizeof(Block);
-  for (int first = 0; first < groups; first += ChunkGroups) {
-    const int count = lesser(ChunkGroups, groups - first);
+  const int steps = passes * Block::kGroups;
+  const size_t distance = passes == 1 ? 0 : ChunkBlocks * sizeof(Block);
+  for (int first = 0; first < blocks; first += ChunkBlocks) {
+    const int count = lesser(ChunkBlocks, blocks - first);
     // Panels lie end to end, so past this one is the one that this thread is likely to take next.
     const uintptr_t ahead = uintptr_t(panel + first) + distance;
     Prefetcher prefetcher{ahead, ahead + count * sizeof(Block),
-                          (kLines + passes - 1) / passes * kCacheLine, passes == 1};
+                          (kLines + steps - 1) / steps * kCacheLine, passes == 1};
     body(panel + first, first, count, prefetcher);
   }
 }
 
-// Runs Tile::run(blocks, groups, activations, tokens, out, prefetcher) for each tile of tokens.
+// Runs Tile::run(blocks, count, activations, tokens, out, prefetcher) for each tile of tokens.
 template <class Tile, class Block, class Group>
 TREADLE_INLINE void for_each_token_tile(const Block* blocks, int count, const Group* activations,
                                         int groups, int tokens, float* out,

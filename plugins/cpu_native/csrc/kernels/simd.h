@@ -11,7 +11,8 @@
 
 #define TREADLE_INLINE inline __attribute__((always_inline))
 #define TREADLE_LAMBDA __attribute__((always_inline))
-#ifdef TREADLE_EMULATION
+// Builds for tests would take many minutes to compile if unrolled.
+#if defined(TREADLE_EMULATION) || defined(__SANITIZE_ADDRESS__)
 #define TREADLE_UNROLL
 #else
 #define TREADLE_UNROLL _Pragma("GCC unroll 32")
@@ -45,20 +46,28 @@ TREADLE_INLINE void store(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// Combines the lanes that are a multiple of four apart.
 template <class V, class Combine>
-TREADLE_INLINE auto reduce(V value, Combine combine) {
+TREADLE_INLINE auto reduce_to_four(V value, Combine combine) {
   using T = std::remove_cvref_t<decltype(value[0])>;
   constexpr int kCount = sizeof(V) / sizeof(T);
   if constexpr (kCount == 4) {
-    value = combine(value, V{value[2], value[3], value[0], value[1]});
-    return combine(value, V{value[1], value[0], value[3], value[2]})[0];
+    return value;
   } else {
     const union {
       V whole;
       Vector<T, kCount / 2> halves[2];
     } parts{value};
-    return reduce(combine(parts.halves[0], parts.halves[1]), combine);
+    return reduce_to_four(combine(parts.halves[0], parts.halves[1]), combine);
   }
+}
+
+template <class V, class Combine>
+TREADLE_INLINE auto reduce(V value, Combine combine) {
+  auto four = reduce_to_four(value, combine);
+  using Four = decltype(four);
+  four = combine(four, Four{four[2], four[3], four[0], four[1]});
+  return combine(four, Four{four[1], four[0], four[3], four[2]})[0];
 }
 
 // Calls body.operator()<count>(), which turns a count from 1 to Most into a constant.
@@ -124,23 +133,32 @@ struct Generic {
     store(to, __builtin_convertvector(half | (Words(value) >> 16 & 0x8000), Halves));
   }
 
-  // A group's integer sum is finish(dot(...dot(start(the sum of its activations))...)). Each lane
-  // of dot() multiplies four unsigned codes by four signed activations; start() undoes the bias.
-  template <int Bias>
-  static TREADLE_INLINE int32_t start(int32_t activation_sum) {
-    return -Bias * activation_sum;
+  // Replaces each byte, which is below 16, by its entry.
+  static TREADLE_INLINE Words look_up(const uint8_t (&table)[16], Words indexes) {
+    using Bytes = Vector<uint8_t, 4 * Lanes>;
+    Bytes entries{};
+    for (uint8_t i = 0; i < 16; i++) entries |= Bytes(Bytes(indexes) == i) & table[i];
+    return Words(entries);
   }
 
-  template <int Bias>
+  // A group's integer sum is finish(dot(...dot(start(low, high))...)). Each lane of dot()
+  // multiplies four unsigned codes by four signed activations. `low` undoes the bias of the first
+  // two of each four, and `high` that of the others.
+  template <bool Wide>
+  static TREADLE_INLINE int32_t start(int32_t low, int32_t high) {
+    return low + high;
+  }
+
+  template <bool Wide>
   static TREADLE_INLINE Ints finish(Ints sums) {
     return sums;
   }
 };
 
-// For tiers that sum 4-bit products in two int16 halves of a lane. With half of the correction in
-// each, neither passes 30,480.
-TREADLE_INLINE int32_t start_in_halves(int32_t activation_sum) {
-  return uint16_t(-Int4Block::kBias / 2 * activation_sum) * 0x10001u;
+// For tiers that sum narrow codes' products in the two int16 halves of a lane. A half may wrap on
+// the way, but ends on its true sum.
+TREADLE_INLINE int32_t start_in_halves(int32_t low, int32_t high) {
+  return uint16_t(low) | uint32_t(high) << 16;
 }
 
 // The vectors across a 32-wide block that a tile of `rows` can hold in `sums` registers.

@@ -24,30 +24,34 @@ void bind_tiers(nb::module_& module) {
   nb::class_<Runtime>(module, "Runtime").def(nb::init<std::string, int>(), "tier"_a, "threads"_a);
 }
 
-void pack(PackedWeight* self, Runtime& runtime, Format format, Array<const uint8_t, 2> codes,
-          std::optional<Array<const uint16_t, 2>> scales) {
-  const int size = format == Format::kFp32 ? 4 : format == Format::kBf16 ? 2 : 1;
-  const int rows = codes.shape(0), columns = codes.shape(1) / size;
-  require_equal(codes.shape(1), columns * size, "the bytes in a weight's row");
-  if (scales) {
-    require_equal(scales->shape(0), rows, "the scales' height");
-    require_equal(scales->shape(1), divide_up(columns, kGroupSize), "the scales' width");
-  }
+using ByteMatrix = std::optional<Array<const uint8_t, 2>>;
+
+ByteRows byte_rows(const ByteMatrix& array) {
+  if (!array) return {};
+  return {reinterpret_cast<const char*>(array->data()), side(*array, 0), side(*array, 1)};
+}
+
+void pack(PackedWeight* self, Runtime& runtime, const std::string& format, ByteMatrix codes,
+          ByteMatrix scales, ByteMatrix offsets, ByteMatrix scale_units, ByteMatrix offset_units) {
+  const CanonicalWeight source{format,
+                               byte_rows(codes),
+                               {byte_rows(scales), byte_rows(offsets)},
+                               {byte_rows(scale_units), byte_rows(offset_units)}};
   const Working working(runtime);
-  new (self)
-      PackedWeight(runtime, format, rows, columns, codes.data(), scales ? scales->data() : nullptr);
+  new (self) PackedWeight(runtime, source);
 }
 
 void bind_weights(nb::module_& module) {
   module.attr("PANEL_ROWS") = kPanelRows;
-  nb::enum_<Format>(module, "Format")
-      .value("sym_int4", Format::kInt4)
-      .value("sym_int8", Format::kInt8)
-      .value("bf16", Format::kBf16)
-      .value("fp32", Format::kFp32);
+  module.def("formats", [] {
+    std::vector<std::string> names;
+    for_each_format([&]<class>(int, const char* name) { names.push_back(name); });
+    return names;
+  });
   nb::class_<PackedWeight>(module, "PackedWeight")
       .def("__init__", pack, "runtime"_a, "format"_a, "codes"_a.noconvert(),
-           "scales"_a.noconvert().none())
+           "scales"_a.noconvert() = nb::none(), "offsets"_a.noconvert() = nb::none(),
+           "scale_units"_a.noconvert() = nb::none(), "offset_units"_a.noconvert() = nb::none())
       .def_ro("rows", &PackedWeight::rows)
       .def_ro("columns", &PackedWeight::columns);
   module.def(

@@ -24,27 +24,32 @@ constexpr TileConfig tile_config(uint16_t group_bytes) {
           {64, 64, 64, 64, group_bytes, group_bytes, 64, 64},
           {16, 16, 16, 16, 16, 16, depth, depth}};
 }
-constexpr TileConfig kInt8Tiles = tile_config(kGroupSize), kBf16Tiles = tile_config(2 * kGroupSize);
+template <int GroupBytes>
+constexpr TileConfig kTiles = tile_config(GroupBytes);
 
 // GCC's tile loads do not tell the optimizer that they read memory.
 TREADLE_INLINE void flush_stores() { asm volatile("" ::: "memory"); }
+
+struct FewTokens : Avx512Vnni {
+  static constexpr int kIntTokens = kTilesFrom - 1;
+};
 
 struct Int8Tile {
   static constexpr int kTokens = kTileRows;
   using Sums = int32_t[kTileRows][kPanelRows];
 
   template <class Block>
-  static void run(const Block* blocks, int groups, const QuantizedGroup* x, int tokens, float* out,
+  static void run(const Block* blocks, int groups, const GroupFor<Block>* x, int tokens, float* out,
                   Prefetcher& prefetcher) {
-    if constexpr (!std::is_same_v<Block, Int4Block>) {
+    if constexpr (Block::kBits == 8) {
       if (tokens >= kTilesFrom) return run_tiles(blocks, groups, x, tokens, out, prefetcher);
     }
-    QuantizedTile<Avx512Vnni, kTokens>::run(blocks, groups, x, tokens, out, prefetcher);
+    QuantizedTile<FewTokens, kTokens>::run(blocks, groups, x, tokens, out, prefetcher);
   }
 
   // Every group has its own scales, so the tiles multiply one while the vectors scale the last.
   template <class Block>
-  static void run_tiles(const Block* blocks, int groups, const QuantizedGroup* x, int tokens,
+  static void run_tiles(const Block* blocks, int groups, const GroupFor<Block>* x, int tokens,
                         float* out, Prefetcher& prefetcher) {
     alignas(kCacheLine) Sums sums[2];
     flush_stores();
@@ -60,17 +65,17 @@ struct Int8Tile {
 #define TREADLE_MULTIPLY_GROUP(left, right, activations) \
   _tile_zero(left);                                      \
   _tile_zero(right);                                     \
-  _tile_loadd(activations, x, sizeof(QuantizedGroup));   \
+  _tile_loadd(activations, x, sizeof *x);                \
   _tile_dpbsud(left, activations, 6);                    \
   _tile_dpbsud(right, activations, 7);                   \
   _tile_stored(left, &sums[0][0], kPanelStride);         \
   _tile_stored(right, &sums[0][16], kPanelStride)
 
   template <class Block>
-  static TREADLE_INLINE void multiply(const Block& block, const QuantizedGroup* x, bool odd,
+  static TREADLE_INLINE void multiply(const Block& block, const GroupFor<Block>* x, bool odd,
                                       Sums& sums) {
-    _tile_loadd(6, block.codes[0][0], kPanelStride);
-    _tile_loadd(7, block.codes[0][16], kPanelStride);
+    _tile_loadd(6, block.codes[0][0][0], kPanelStride);
+    _tile_loadd(7, block.codes[0][0][16], kPanelStride);
     if (odd) {
       TREADLE_MULTIPLY_GROUP(2, 3, 5);
     } else {
@@ -79,14 +84,15 @@ struct Int8Tile {
   }
 
   template <class Block>
-  static TREADLE_INLINE void scale(const Block& block, const QuantizedGroup* x, int tokens,
+  static TREADLE_INLINE void scale(const Block& block, const GroupFor<Block>* x, int tokens,
                                    const Sums& sums, float* out) {
-    const Avx512::Floats scales[] = {load_scales<Avx512>(block, 0), load_scales<Avx512>(block, 16)};
+    const RowFactors<Avx512> factors[] = {load_factors<Avx512>(block, 0, 0),
+                                          load_factors<Avx512>(block, 0, 16)};
     for (int t = 0; t < tokens; t++) {
       auto* totals = reinterpret_cast<Avx512::Floats*>(out + t * kPanelRows);
       for (int v = 0; v < 2; v++) {
         const auto unbiased = load<Avx512::Ints>(&sums[t][16 * v]) + x[t].start;
-        totals[v] = add_group<Avx512>(totals[v], unbiased, scales[v], x[t].scale);
+        totals[v] = add_group<Avx512>(totals[v], unbiased, factors[v], x[t]);
       }
     }
   }
@@ -132,24 +138,30 @@ struct Bf16Tile {
 
 // Other libraries on this thread may set the tiles too, so each call sets and releases them.
 template <auto Multiply, const TileConfig& Config, int FromTokens>
-void with_tiles(const void* panel, int groups, const void* prepared, int tokens, float* out) {
+void with_tiles(const void* panel, int blocks, const void* prepared, int tokens, float* out) {
   if (tokens >= FromTokens) _tile_loadconfig(&Config);
-  Multiply(panel, groups, prepared, tokens, out);
+  Multiply(panel, blocks, prepared, tokens, out);
   if (tokens >= FromTokens) _tile_release();
 }
 
 template <class Block>
-constexpr MatmulKernel kQuantized{
-    kTileRows, sizeof(QuantizedGroup), quantize_activations<Avx512, Block::kBias, kTileRows>,
-    with_tiles<multiply_quantized<Avx512, Block, Int8Tile, kTilesFrom>, kInt8Tiles, kTilesFrom>};
+constexpr MatmulKernel integer_matmul() {
+  constexpr MatmulKernel kBare = quantized_matmul<Avx512, Block, Int8Tile, kTilesFrom - 1>();
+  MatmulKernel kernel = kBare;
+  kernel.multiply = with_tiles<kBare.multiply, kTiles<Block::kGroupColumns>, kTilesFrom>;
+  return kernel;
+}
 
-constexpr MatmulKernel kBf16{
-    Bf16Tile::kTokens, sizeof(Bf16Tile::Group),
-    convert_activations<Bf16Activations, Bf16Tile::kTokens>,
-    with_tiles<multiply_dense<Bf16Block, Bf16Tile::Group, Bf16Tile>, kBf16Tiles, 1>};
+constexpr MatmulKernel kBf16{Bf16Tile::kTokens, sizeof(Bf16Tile::Group),
+                             convert_activations<Bf16Activations, Bf16Tile::kTokens>,
+                             with_tiles<multiply_dense<Bf16Block, Bf16Tile::Group, Bf16Tile>,
+                                        kTiles<sizeof(Bf16Tile::Group)>, 1>};
 
 }  // namespace
 
-extern constexpr Matmuls kAmxMatmuls = {{kQuantized<Int4Block>, kQuantized<Int8Block>, kBf16}};
+extern constexpr Matmuls kAmxMatmuls = matmuls_by([]<class Block>() {
+  if constexpr (IntegerBlock<Block>) return integer_matmul<Block>();
+  return std::is_same_v<Block, Bf16Block> ? kBf16 : MatmulKernel{};
+});
 
 }  // namespace treadle

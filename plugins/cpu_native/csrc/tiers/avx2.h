@@ -27,6 +27,11 @@ struct Avx256 : Generic<8> {
     store(to, _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
   }
 
+  static TREADLE_INLINE Words look_up(const uint8_t (&table)[16], Words indexes) {
+    const __m256i entries = _mm256_broadcastsi128_si256(load<__m128i>(table));
+    return Words(_mm256_shuffle_epi8(entries, __m256i(indexes)));
+  }
+
   static TREADLE_INLINE Floats load_float16(const void* from) {
     return _mm256_cvtph_ps(load<__m128i>(from));
   }

@@ -28,6 +28,11 @@ struct Avx512 : Generic<16> {
     store(to + 16, _mm512_cvtsepi32_epi8(__m512i(values[1])));
   }
 
+  static TREADLE_INLINE Words look_up(const uint8_t (&table)[16], Words indexes) {
+    const __m512i entries = _mm512_broadcast_i32x4(load<__m128i>(table));
+    return Words(_mm512_shuffle_epi8(entries, __m512i(indexes)));
+  }
+
   static TREADLE_INLINE Floats load_float16(const void* from) {
     return _mm512_cvtph_ps(load<__m256i>(from));
   }
@@ -38,7 +43,7 @@ struct Avx512 : Generic<16> {
 };
 
 struct Avx512Vnni : Avx512 {
-  template <int Bias>
+  template <bool Wide>
   static TREADLE_INLINE Ints dot(Ints sums, Ints codes, Ints x) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));
   }

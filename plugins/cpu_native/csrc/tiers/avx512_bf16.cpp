@@ -18,7 +18,10 @@ struct Bf16Products : Bf16Activations {
 
 }  // namespace
 
-extern constexpr Matmuls kAvx512Bf16Matmuls =
-    with_matmul({}, Format::kBf16, dense_matmul<Avx512, Bf16Block, Bf16Products>());
+extern constexpr Matmuls kAvx512Bf16Matmuls = matmuls_by([]<class Block>() -> MatmulKernel {
+  if constexpr (std::is_same_v<Block, Bf16Block>)
+    return dense_matmul<Avx512, Block, Bf16Products>();
+  return {};
+});
 
 }  // namespace treadle

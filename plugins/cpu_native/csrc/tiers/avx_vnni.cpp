@@ -8,7 +8,7 @@ struct AvxVnni : Avx256 {
   // Twelve sums hide the dot product's latency, and leave two registers for codes, one for x.
   static constexpr int kIntTokens = 6, kIntSums = 12;
 
-  template <int Bias>
+  template <bool Wide>
   static TREADLE_INLINE Ints dot(Ints sums, Ints codes, Ints x) {
     return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(x)));
   }

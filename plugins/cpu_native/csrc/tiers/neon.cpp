@@ -30,15 +30,19 @@ struct Neon : Generic<4> {
     store(to, vcvt_f16_f32(float32x4_t(value)));
   }
 
-  // The dot product is signed on both sides. Nibbles pass as they are; bytes shed their bias first.
-  template <int Bias>
-  static TREADLE_INLINE int32_t start(int32_t sum) {
-    return Bias == Int8Block::kBias ? 0 : Generic::start<Bias>(sum);
+  static TREADLE_INLINE Words look_up(const uint8_t (&table)[16], Words indexes) {
+    return Words(vqtbl1q_u8(load<uint8x16_t>(table), uint8x16_t(indexes)));
   }
 
-  template <int Bias>
+  // The dot product is signed on both sides. Narrow codes pass as they are; bytes shed their bias.
+  template <bool Wide>
+  static TREADLE_INLINE int32_t start(int32_t low, int32_t high) {
+    return Wide ? 0 : low + high;
+  }
+
+  template <bool Wide>
   static TREADLE_INLINE Ints dot(Ints sums, Ints codes, Ints x) {
-    if constexpr (Bias == Int8Block::kBias) codes ^= int32_t(0x80808080);
+    if constexpr (Wide) codes ^= int32_t(0x80808080);
     return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(codes), int8x16_t(x)));
   }
 };

@@ -19,22 +19,21 @@ struct PairSums : Base {
     return value;
   }
 
-  template <int Bias>
-  static TREADLE_INLINE int32_t start(int32_t sum) {
-    return Bias == Int4Block::kBias ? start_in_halves(sum) : Base::template start<Bias>(sum);
+  template <bool Wide>
+  static TREADLE_INLINE int32_t start(int32_t low, int32_t high) {
+    return Wide ? low + high : start_in_halves(low, high);
   }
 
-  // A group of 4-bit products fits in int16, so it is widened once, by finish().
-  template <int Bias>
+  // Narrow codes' sums are widened only once, by finish().
+  template <bool Wide>
   static TREADLE_INLINE Ints dot(Ints sums, Ints codes, Ints x) {
     const Ints pairs = Base::multiply_pairs(codes, x);
-    return in_register(Bias == Int4Block::kBias ? Ints(Shorts(sums) + Shorts(pairs))
-                                                : sums + Base::add_halves(pairs));
+    return in_register(Wide ? sums + Base::add_halves(pairs) : Ints(Shorts(sums) + Shorts(pairs)));
   }
 
-  template <int Bias>
+  template <bool Wide>
   static TREADLE_INLINE Ints finish(Ints sums) {
-    return Bias == Int4Block::kBias ? Base::add_halves(sums) : sums;
+    return Wide ? sums : Base::add_halves(sums);
   }
 };
 

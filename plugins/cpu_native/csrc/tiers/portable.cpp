@@ -12,23 +12,23 @@ struct Portable : Generic<4> {
     return (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
   }
 
-  template <int Bias>
-  static TREADLE_INLINE int32_t start(int32_t sum) {
-    return Bias == Int4Block::kBias ? start_in_halves(sum) : Generic::start<Bias>(sum);
+  template <bool Wide>
+  static TREADLE_INLINE int32_t start(int32_t low, int32_t high) {
+    return Wide ? low + high : start_in_halves(low, high);
   }
 
-  template <int Bias>
+  template <bool Wide>
   static TREADLE_INLINE Ints dot(Ints sums, Ints codes, Ints x) {
     const auto even =
         (UnsignedShorts(codes) & 0xff) * UnsignedShorts(Shorts(UnsignedShorts(x) << 8) >> 8);
     const auto odd = (UnsignedShorts(codes) >> 8) * UnsignedShorts(Shorts(x) >> 8);
-    if constexpr (Bias == Int4Block::kBias) return Ints(UnsignedShorts(sums) + even + odd);
+    if constexpr (!Wide) return Ints(UnsignedShorts(sums) + even + odd);
     return sums + add_halves(Ints(even)) + add_halves(Ints(odd));
   }
 
-  template <int Bias>
+  template <bool Wide>
   static TREADLE_INLINE Ints finish(Ints sums) {
-    return Bias == Int4Block::kBias ? add_halves(sums) : sums;
+    return Wide ? sums : add_halves(sums);
   }
 };
 
