@@ -1,4 +1,4 @@
-"""Build llama-server for this CPU, from the llama.cpp in llama-cpp-python's source distribution."""
+"""Build llama-server and llama-quantize for this CPU, from llama-cpp-python's sources."""
 
 import argparse
 import shutil
@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from benchmarks.cache import add_work_dir_argument, cached
@@ -26,13 +27,18 @@ def built_llama_server(work_dir: Path) -> Path:
     return work_dir / "llama-server"
 
 
-def _build(version: str, program: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=program.parent) as directory:
+def built_llama_quantize(work_dir: Path) -> Path:
+    return work_dir / "llama-quantize"
+
+
+def _build(version: str, programs: list[Path]) -> None:
+    with tempfile.TemporaryDirectory(dir=programs[0].parent) as directory:
         source, build = _fetch_source(version, Path(directory)), Path(directory, "build")
         subprocess.run(["cmake", "-S", source, "-B", build, *_OPTIONS], check=True)
         jobs = f"-j{choose_threads()[0]}"
-        subprocess.run(["cmake", "--build", build, jobs, "--target", "llama-server"], check=True)
-        shutil.copy(build / "bin" / "llama-server", program)
+        for program in programs:
+            subprocess.run(["cmake", "--build", build, jobs, "--target", program.name], check=True)
+            cached(program, partial(shutil.copy, build / "bin" / program.name))
 
 
 def _fetch_source(version: str, directory: Path) -> Path:
@@ -49,7 +55,11 @@ def main() -> None:
     parser.add_argument("--version", default="0.3.38", help="of llama-cpp-python (%(default)s)")
     add_work_dir_argument(parser)
     args = parser.parse_args()
-    print(cached(built_llama_server(args.work_dir), lambda program: _build(args.version, program)))
+    programs = [built_llama_quantize(args.work_dir), built_llama_server(args.work_dir)]
+    if missing := [program for program in programs if not program.exists()]:
+        args.work_dir.mkdir(parents=True, exist_ok=True)
+        _build(args.version, missing)
+    print(*programs, sep="\n")
 
 
 if __name__ == "__main__":

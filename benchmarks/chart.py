@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 
 from benchmarks.records import ENGINES, LLAMA, OPENVINO, TREADLE, Record
 from benchmarks.tables import ENGINE_TITLES
-from benchmarks.targets import TARGETS
+from benchmarks.targets import measured_targets
 
 _COLORS = {TREADLE: "#0b6bcb", LLAMA: "#8a8f98", OPENVINO: "#e0a030"}
 _BAR_HEIGHT = 0.27
@@ -30,7 +30,8 @@ def draw_chart(records: Sequence[Record], path: Path) -> None:
 
 
 def _draw_panel(panel: Axes, record: Record) -> None:
-    for row, target in enumerate(TARGETS):
+    targets = measured_targets(record)
+    for row, target in enumerate(targets):
         baseline = target.best_rate(record, LLAMA)
         for place, engine in enumerate(ENGINES, -1):
             rate = target.best_rate(record, engine)
@@ -39,8 +40,9 @@ def _draw_panel(panel: Axes, record: Record) -> None:
                 bar = panel.barh(row + place * _BAR_HEIGHT, ratio, _BAR_HEIGHT, fc=_COLORS[engine])
                 label = f"{rate:.1f} ({ratio:.2f}x)" if engine == TREADLE else f"{rate:.1f}"
                 panel.bar_label(bar, [label], padding=3, fontsize=8)
-    panel.set_title(f"{record.model}, {record.format}, {record.threads} threads", loc="left")
-    panel.set_yticks(range(len(TARGETS)), [target.label for target in TARGETS])
-    panel.set_ylim(len(TARGETS) - 0.5, -0.5)
+    title = f"{record.model}, {record.format}\n{record.cpu}, {record.threads} threads"
+    panel.set_title(title, loc="left", fontsize=10)
+    panel.set_yticks(range(len(targets)), [target.label for target in targets])
+    panel.set_ylim(len(targets) - 0.5, -0.5)
     panel.margins(x=0.18)
     panel.spines[["top", "right"]].set_visible(False)

@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 
 from benchmarks.cache import cached
-from benchmarks.models import QWEN2_SHAPES, REAL_MODELS
+from benchmarks.models import EMPTY_MODEL, EMPTY_SHAPE, QWEN2_SHAPES, REAL_MODELS
 
 _TOKENIZER_SOURCE = REAL_MODELS["smollm2-360m"]
 _CONTEXT = 32768
@@ -28,8 +28,9 @@ def checkpoint(model: str, work_dir: Path) -> Path:
         if model in REAL_MODELS:
             _download(REAL_MODELS[model], directory)
         else:
-            write_random_weights(QWEN2_SHAPES[model], directory)
-            _write_padded_tokenizer(QWEN2_SHAPES[model]["vocab_size"], directory)
+            shape = EMPTY_SHAPE if model == EMPTY_MODEL else QWEN2_SHAPES[model]
+            write_random_weights(shape, directory)
+            _write_padded_tokenizer(shape["vocab_size"], directory)
 
     return cached(work_dir / "models" / model, make)
 

@@ -13,10 +13,10 @@ from benchmarks.checkpoints import checkpoint
 from benchmarks.engines import Runner
 from benchmarks.engines.llama_server import llama_runner
 from benchmarks.engines.openvino_pipeline import openvino_runner
-from benchmarks.engines.treadle_server import treadle_runner
-from benchmarks.gguf_export import gguf_file
+from benchmarks.engines.treadle_server import treadle_runner, warmed_up_memory
+from benchmarks.gguf_export import file_footprint, gguf_file
 from benchmarks.machine import add_threads_argument, cpu_name
-from benchmarks.models import footprint, read_config
+from benchmarks.models import EMPTY_MODEL, Q4_K_M, footprint, read_config
 from benchmarks.openvino_export import openvino_model, openvino_python
 from benchmarks.prepare import add_selection_arguments
 from benchmarks.records import (
@@ -36,9 +36,15 @@ from treadle_api.bench.workloads import WORKLOADS
 
 def compare(model: str, weight_format: str, args: argparse.Namespace) -> None:
     source = checkpoint(model, args.work_dir)
-    sizes = footprint(read_config(source), weight_format)
+    if weight_format == Q4_K_M:
+        sizes = file_footprint(source, gguf_file(source, weight_format, args.work_dir))
+    else:
+        sizes = footprint(read_config(source), weight_format)
     record = Record(model, weight_format, cpu_name(), args.threads, sizes)
     record.resume(args.results)
+    if weight_format == Q4_K_M and TREADLE in args.engines:
+        empty = gguf_file(checkpoint(EMPTY_MODEL, args.work_dir), "sym_int8", args.work_dir)
+        record.empty_server_bytes = warmed_up_memory(empty, args.threads, args.treadle_flags)
     run = datetime.now(UTC).isoformat(timespec="seconds")
     with ExitStack() as stack:
         runners = _start_engines(stack, source, weight_format, args)
@@ -60,18 +66,20 @@ def _start_engines(
     stack: ExitStack, source: Path, weight_format: str, args: argparse.Namespace
 ) -> dict[str, Runner]:
     runners = {}
+    same_file = weight_format == Q4_K_M
+    served = gguf_file(source, weight_format, args.work_dir) if same_file else source
     if LLAMA in args.engines:
         program = args.llama_server or built_llama_server(args.work_dir)
-        weights = gguf_file(source, weight_format)
+        weights = gguf_file(source, weight_format, args.work_dir)
         runners[LLAMA] = llama_runner(program, weights, args.threads, args.llama_flags)
     if TREADLE in args.engines:
-        server = treadle_runner(source, weight_format, args.threads, args.treadle_flags)
+        server = treadle_runner(served, weight_format, args.threads, args.treadle_flags)
         runners[TREADLE] = stack.enter_context(server)
     if TREADLE_OPENVINO in args.engines:
         flags = ["--backend", "openvino", "--device", "cpu", *args.treadle_flags]
-        server = treadle_runner(source, weight_format, args.threads, flags, TREADLE_OPENVINO)
+        server = treadle_runner(served, weight_format, args.threads, flags, TREADLE_OPENVINO)
         runners[TREADLE_OPENVINO] = stack.enter_context(server)
-    if OPENVINO in args.engines:
+    if OPENVINO in args.engines and not same_file:
         python = openvino_python(args.work_dir)
         exported = openvino_model(source, weight_format, python)
         runners[OPENVINO] = stack.enter_context(openvino_runner(python, exported, args.threads))

@@ -1,7 +1,10 @@
-"""A Llama or Qwen2 checkpoint as GGUF, with the same bytes per weight as Treadle's formats."""
+"""A Llama or Qwen2 checkpoint as GGUF: in the same bytes as Treadle's formats, or Q4_K_M."""
 
 import json
+import subprocess
+import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +15,43 @@ import torch
 from gguf import GGMLQuantizationType as TensorType
 from safetensors import safe_open
 
+from benchmarks.build_llama import built_llama_quantize
 from benchmarks.cache import cached
-from benchmarks.models import read_config
+from benchmarks.models import Q4_K_M, Footprint, footprint, read_config
+from treadle import TreadleError
 
 _BODY_TYPES = {"sym_int4": TensorType.Q4_0, "sym_int8": TensorType.Q8_0}
 _ROWS_AT_ONCE = 256
 
 
-def gguf_file(checkpoint: Path, weight_format: str) -> Path:
+def gguf_file(checkpoint: Path, weight_format: str, work_dir: Path) -> Path:
+    if weight_format == Q4_K_M:
+        path = checkpoint.with_name(f"{checkpoint.name}-Q4_K_M.gguf")
+        return cached(path, lambda partial: _export_q4_k_m(checkpoint, partial, work_dir))
     body_type = _BODY_TYPES[weight_format]
     path = checkpoint.with_name(f"{checkpoint.name}-{body_type.name}.gguf")
-    return cached(path, lambda partial: _export(checkpoint, partial, body_type))
+    return cached(path, lambda partial: _export(checkpoint, partial, body_type, TensorType.Q8_0))
 
 
-def _export(checkpoint: Path, path: Path, body_type: TensorType) -> None:
+def file_footprint(checkpoint: Path, path: Path) -> Footprint:
+    """With the weights' sizes taken from this GGUF of the checkpoint."""
+    sizes = {tensor.name: int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors}
+    total, unread = sum(sizes.values()), sizes["token_embd.weight"] * ("output.weight" in sizes)
+    others = footprint(read_config(checkpoint), "sym_int4")
+    return replace(others, weight_bytes=total, weight_bytes_per_token=total - unread)
+
+
+def _export_q4_k_m(checkpoint: Path, path: Path, work_dir: Path) -> None:
+    program = built_llama_quantize(work_dir)
+    if not program.is_file():
+        raise TreadleError(f"no {program}: run benchmarks.build_llama")
+    with tempfile.TemporaryDirectory(dir=path.parent) as directory:
+        unquantized = Path(directory, "bf16.gguf")
+        _export(checkpoint, unquantized, TensorType.BF16, TensorType.BF16)
+        subprocess.run([program, unquantized, path, "Q4_K_M"], check=True)
+
+
+def _export(checkpoint: Path, path: Path, body_type: TensorType, table_type: TensorType) -> None:
     config = read_config(checkpoint)
     writer = gguf.GGUFWriter(path, config["model_type"])
     _describe_model(writer, config)
@@ -34,7 +60,7 @@ def _export(checkpoint: Path, path: Path, body_type: TensorType) -> None:
         if tensor.ndim == 1:
             writer.add_tensor(name, tensor.float().numpy())
         else:
-            tensor_type = body_type if name.startswith("blk.") else TensorType.Q8_0
+            tensor_type = body_type if name.startswith("blk.") else table_type
             writer.add_tensor(name, _quantize(tensor, tensor_type), raw_dtype=tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -58,6 +84,8 @@ def _tensors(checkpoint: Path, config: dict[str, Any]) -> Iterator[tuple[str, to
 
 
 def _quantize(matrix: torch.Tensor, tensor_type: TensorType) -> npt.NDArray[Any]:
+    if tensor_type == TensorType.BF16:
+        return matrix.bfloat16().view(torch.uint8).numpy()
     slabs = (slab.float().numpy() for slab in torch.split(matrix, _ROWS_AT_ONCE))
     return np.concatenate([gguf.quantize(slab, tensor_type) for slab in slabs])
 

@@ -32,10 +32,22 @@ QWEN2_SHAPES: dict[str, dict[str, Any]] = {
 }
 MODELS = [*QWEN2_SHAPES, *REAL_MODELS]
 MAIN_MODEL = "qwen2.5-1.5b"
+# Next to no weights, and the same tokenizer: it shows what a server needs besides its model.
+EMPTY_MODEL = "empty"
+EMPTY_SHAPE = {
+    **QWEN2_SHAPES[MAIN_MODEL],
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+}
 
 # A group of 32 codes and its float16 scale. The embedding and the head are always int8.
 BYTES_PER_WEIGHT = {"sym_int4": 18 / 32, "sym_int8": 34 / 32}
-FORMATS = list(BYTES_PER_WEIGHT)
+# llama-quantize's mix of Q4_K and Q6_K. Treadle and llama-server load the very same file.
+Q4_K_M = "q4_k_m"
+FORMATS = [*BYTES_PER_WEIGHT, Q4_K_M]
 
 
 @dataclass(frozen=True)

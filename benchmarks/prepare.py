@@ -1,13 +1,15 @@
 """Make the engines' model files ahead of time. `benchmarks.compare` makes any that are missing."""
 
 import argparse
+import sys
 
 from benchmarks.cache import add_work_dir_argument
 from benchmarks.checkpoints import checkpoint
 from benchmarks.gguf_export import gguf_file
-from benchmarks.models import FORMATS, MAIN_MODEL, MODELS
+from benchmarks.models import FORMATS, MAIN_MODEL, MODELS, Q4_K_M
 from benchmarks.openvino_export import openvino_model, openvino_python
 from benchmarks.records import ALL_ENGINES, ENGINES, LLAMA, OPENVINO
+from treadle import TreadleError
 
 
 def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,14 +26,20 @@ def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_selection_arguments(parser)
-    args = parser.parse_args()
+    try:
+        _prepare(parser.parse_args())
+    except TreadleError as error:
+        sys.exit(f"error: {error}")
+
+
+def _prepare(args: argparse.Namespace) -> None:
     for model in args.models:
         source = checkpoint(model, args.work_dir)
         print(source)
         for weight_format in args.formats:
-            if LLAMA in args.engines:
-                print(gguf_file(source, weight_format))
-            if OPENVINO in args.engines:
+            if LLAMA in args.engines or weight_format == Q4_K_M:
+                print(gguf_file(source, weight_format, args.work_dir))
+            if OPENVINO in args.engines and weight_format != Q4_K_M:
                 print(openvino_model(source, weight_format, openvino_python(args.work_dir)))
 
 

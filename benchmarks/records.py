@@ -28,8 +28,8 @@ class Measurement:
     flags: str
     result: Result
     run: str = ""
-    # Treadle only. The peak is that of the server's life so far, loading included.
-    peak_memory_bytes: int | None = None
+    peak_memory_bytes: int | None = None  # in the server's life so far, loading included
+    # Treadle only.
     idle_cores: float | None = None
     limits: Limits | None = None
 
@@ -42,6 +42,7 @@ class Record:
     threads: int
     footprint: Footprint
     measurements: list[Measurement] = field(default_factory=list)
+    empty_server_bytes: int | None = None  # Treadle's peak memory with next to no weights
 
     def add(self, new: Measurement) -> None:
         """Replaces what earlier runs measured for this engine and workload, and keeps the rest."""
@@ -60,6 +61,7 @@ class Record:
             saved = load(self.path(directory))
             if (saved.cpu, saved.threads) == (self.cpu, self.threads):
                 self.measurements = saved.measurements
+                self.empty_server_bytes = saved.empty_server_bytes
 
     def save(self, directory: Path) -> None:
         directory.mkdir(parents=True, exist_ok=True)

@@ -14,16 +14,16 @@ _PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
 
 def write_report(results: Path, page: Path) -> None:
-    records = [load(path) for path in results.glob("*-sym_*.json")]
+    records = [load(path) for format in FORMATS for path in results.glob(f"*-{format}.json")]
     if not records:
         raise TreadleError(f"{results} holds no results: run benchmarks.compare first")
     records.sort(key=lambda record: (FORMATS.index(record.format), MODELS.index(record.model)))
-    text = _replace_block(page.read_text(), "results", results_markdown(records))
-    page.write_text(_replace_block(text, "settings", settings_markdown(records)))
+    text = replace_block(page.read_text(), "results", results_markdown(records))
+    page.write_text(replace_block(text, "settings", settings_markdown(records)))
     draw_chart(records, page.with_suffix(".svg"))
 
 
-def _replace_block(text: str, name: str, content: str) -> str:
+def replace_block(text: str, name: str, content: str) -> str:
     start, end = f"<!-- {name}:start -->", f"<!-- {name}:end -->"
     before, _, rest = text.partition(start)
     _, found, after = rest.partition(end)

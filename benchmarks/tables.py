@@ -16,12 +16,14 @@ from benchmarks.records import (
 )
 from benchmarks.targets import (
     BANDWIDTH_SHARE,
+    FILE_MEMORY_RATIO,
     IDLE_CORES,
     MEMORY_ALLOWANCE,
     OPENVINO_RATIO,
     OPENVINO_WORKLOADS,
     TARGETS,
     Target,
+    measured_targets,
 )
 
 ENGINE_TITLES = {TREADLE: "Treadle", LLAMA: "llama-server", OPENVINO: "OpenVINO GenAI"}
@@ -49,7 +51,7 @@ def _section(record: Record) -> Iterator[str]:
     yield f"### {record.model}, `{record.format}`"
     yield f"{record.cpu}, {record.threads} threads. Rates are in tokens per second."
     headings = ["Workload", *ENGINE_TITLES.values(), "Times llama-server", "Target"]
-    rates = _table(headings, (_rate_row(record, target) for target in TARGETS))
+    rates = _table(headings, (_rate_row(record, target) for target in measured_targets(record)))
     yield rates
     if openvino_rows := list(_openvino_rows(record)):
         titles = _ALL_TITLES[TREADLE_OPENVINO], _ALL_TITLES[OPENVINO]
@@ -122,6 +124,16 @@ def _resource_rows(record: Record, ours: list[Measurement]) -> Iterator[_Row]:
         f"{peak / 1e9:.2f} GB, with {weights / 1e9:.2f} of weights and {cache / 1e9:.2f} of KV",
         _verdict(f"{allowed / 1e9:.2f} GB", peak <= allowed),
     ]
+    if record.empty_server_bytes:
+        ratio = (peak - cache - record.empty_server_bytes) / weights
+        theirs = [m.peak_memory_bytes or 0 for m in record.measurements if m.engine == LLAMA]
+        yield [
+            "the same, less the KV and a server with an empty model",
+            f"{ratio:.2f} times the file's weights; {record.empty_server_bytes / 1e9:.2f} GB empty",
+            _verdict(f"{FILE_MEMORY_RATIO:.2f}", ratio <= FILE_MEMORY_RATIO),
+        ]
+        if any(theirs):
+            yield ["llama-server's peak memory", f"{max(theirs) / 1e9:.2f} GB", "-"]
     idle = max(m.idle_cores or 0 for m in ours)
     yield [
         "idle CPU use",

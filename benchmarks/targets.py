@@ -9,6 +9,7 @@ from treadle_api.bench.results import Result
 
 BANDWIDTH_SHARE = 0.8
 MEMORY_ALLOWANCE = 10**9
+FILE_MEMORY_RATIO = 1.25
 IDLE_CORES = 0.01
 OPENVINO_RATIO = 0.9  # of the openvino backend to OpenVINO GenAI
 OPENVINO_WORKLOADS = ("prefill", "batch", "decode")
@@ -49,3 +50,8 @@ TARGETS = (
     Target("decode after 4,096 tokens", "long", "decode_rate", 1.7),
     Target("decode, one client", "decode", "decode_rate", 1.2),
 )
+
+
+def measured_targets(record: Record) -> list[Target]:
+    workloads = {m.result.workload for m in record.measurements}
+    return [target for target in TARGETS if target.workload in workloads]

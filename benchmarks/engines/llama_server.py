@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.engines import Runner
 from benchmarks.machine import cpu_flags
+from benchmarks.memory import peak_memory
 from benchmarks.records import LLAMA, Measurement
 from treadle import TreadleError
 from treadle_api.bench.client import Client
@@ -61,7 +62,8 @@ def llama_runner(
                 client = Client(server.url)
                 measure(client, WARM_UP)
                 result = measure(client, workload)
-            yield Measurement(LLAMA, version, flags, result)
+                peak = peak_memory(server)
+            yield Measurement(LLAMA, version, flags, result, peak_memory_bytes=peak)
 
     return run
 

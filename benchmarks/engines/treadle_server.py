@@ -1,6 +1,5 @@
 """Treadle, with one server and one set of flags for all workloads."""
 
-import re
 import shlex
 import time
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 import treadle
 from benchmarks.engines import Runner
 from benchmarks.machine import measure_limits
+from benchmarks.memory import peak_memory
 from benchmarks.records import TREADLE, Measurement
 from treadle_api.bench.client import Client
 from treadle_api.bench.load import measure
@@ -27,8 +27,9 @@ def treadle_runner(
     extra_flags: Sequence[str],
     engine: str = TREADLE,
 ) -> Iterator[Runner]:
-    flags = ["--load-in-low-bit", weight_format, "--threads", str(threads)]
-    flags += ["--speculative-method", "off", *extra_flags]
+    flags = _flags(threads, extra_flags)
+    if checkpoint.is_dir():  # a GGUF file is served as it is
+        flags = ["--load-in-low-bit", weight_format, *flags]
     with running_server(treadle_command(str(checkpoint), flags)) as server:
         client = Client(server.url)
         measure(client, WARM_UP)
@@ -50,14 +51,14 @@ def treadle_runner(
         yield run
 
 
-def peak_memory(server: Server) -> int:
-    """The sum of each process's peak resident size.
+def warmed_up_memory(model: Path, threads: int, extra_flags: Sequence[str]) -> int:
+    with running_server(treadle_command(str(model), _flags(threads, extra_flags))) as server:
+        measure(Client(server.url), WARM_UP)
+        return peak_memory(server)
 
-    An upper bound: the peaks need not coincide, and shared libraries count in every process. But
-    the kernel keeps it, so it misses no spike and takes no time from the server.
-    """
-    statuses = "".join(Path(f"/proc/{p.pid}/status").read_text() for p in server.processes())
-    return 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+) kB", statuses)))
+
+def _flags(threads: int, extra_flags: Sequence[str]) -> list[str]:
+    return ["--threads", str(threads), "--speculative-method", "off", *extra_flags]
 
 
 def idle_cores(server: Server, seconds: float) -> float:

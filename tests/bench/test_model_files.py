@@ -7,8 +7,9 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.cache import cached
 from benchmarks.checkpoints import write_random_weights
-from benchmarks.gguf_export import gguf_file
+from benchmarks.gguf_export import file_footprint, gguf_file
 from benchmarks.models import footprint, read_config
+from treadle import TreadleError
 
 SHAPE = {
     "hidden_size": 64,
@@ -32,16 +33,24 @@ def test_gguf_holds_the_checkpoints_weights_in_the_bytes_counted(tmp_path, weigh
     model, loading = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True)
     assert not any(loading.values())
 
-    tensors = gguf.GGUFReader(gguf_file(source, weight_format)).tensors
+    tensors = gguf.GGUFReader(path := gguf_file(source, weight_format, tmp_path)).tensors
     matrices = {tensor.name: tensor for tensor in tensors if len(tensor.shape) == 2}
     for name, tensor in matrices.items():
         assert tensor.tensor_type.name == (body if name.startswith("blk.") else "Q8_0")
     counted = footprint(read_config(source), weight_format).weight_bytes
     assert sum(tensor.n_bytes for tensor in matrices.values()) == counted
+    sizes, embedding = file_footprint(source, path), matrices["token_embd.weight"].n_bytes
+    assert counted < sizes.weight_bytes < 1.03 * counted  # with norms and biases
+    assert sizes.weight_bytes_per_token == sizes.weight_bytes - embedding
     up = matrices["blk.1.ffn_up.weight"]
     values = torch.from_numpy(gguf.dequantize(up.data, up.tensor_type))
     original = model.model.layers[1].mlp.up_proj.weight.float()
     assert (values - original).norm() < 0.1 * original.norm()
+
+
+def test_q4_k_m_says_how_to_get_its_quantizer(tmp_path):
+    with pytest.raises(TreadleError, match=r"llama-quantize: run benchmarks\.build_llama"):
+        gguf_file(tmp_path / "tiny", "q4_k_m", tmp_path)
 
 
 def test_an_interrupted_file_is_made_again_and_a_whole_one_is_not(tmp_path):

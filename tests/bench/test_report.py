@@ -66,6 +66,28 @@ def test_the_openvino_backend_is_held_against_genai():
     assert "| 11.0 | 10.0 | 1.10† | 0.90, met |\n\n† The two" in results_markdown([record])
 
 
+def test_a_shared_file_from_another_machine_joins_the_page_with_its_memory(tmp_path):
+    first = new_record()
+    first.add(decode(TREADLE, 30))
+    sizes = replace(first.footprint, weight_bytes=10**9, kv_bytes_per_token=0)
+    second = Record(first.model, "q4_k_m", "another CPU", 4, sizes, empty_server_bytes=7 * 10**8)
+    second.add(decode(LLAMA, 10, peak_memory_bytes=15 * 10**8))
+    second.add(decode(TREADLE, 12, peak_memory_bytes=20 * 10**8))
+    for record in (first, second):
+        record.save(tmp_path)
+    page = tmp_path / "performance.md"
+    page.write_text("".join(f"<!-- {n}:start --><!-- {n}:end -->" for n in ("results", "settings")))
+    write_report(tmp_path, page)
+    text = page.read_text()
+    assert "`sym_int4`\n\na CPU, 2 threads" in text
+    assert "`q4_k_m`\n\nanother CPU, 4 threads" in text
+    assert "| decode, one client | 12.0 | 10.0 | - | 1.20 | 1.00, met |" in text
+    assert "| 1.30 times the file's weights; 0.70 GB empty | 1.25, **missed** |" in text
+    assert "| llama-server's peak memory | 1.50 GB | - |" in text
+    assert "4,096" not in text
+    assert "another CPU, 4 threads" in page.with_suffix(".svg").read_text()
+
+
 def test_report_rewrites_only_its_blocks(tmp_path):
     record = new_record()
     record.add(decode(LLAMA, 20))
