@@ -1,7 +1,8 @@
-"""How far each format's predictions are from those of transformers in float32."""
+"""How far a model's predictions are from those of transformers in float32."""
 
-import argparse
-from collections.abc import Callable, Iterator
+import ast
+import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -11,31 +12,46 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.models import REAL_MODELS
-from treadle.checkpoints.finding import find_model
 from treadle.config import EngineConfig
-from treadle.engine.batching import make_batch
-from treadle.engine.messages import Job
-from treadle.engine.model import load_model
-from treadle.engine.scheduler import Slice
-from treadle.engine.sequence import Sequence
+from treadle.low_bit.evaluation import backend_predictor
+from treadle.low_bit.passages import PASSAGE_TOKENS
+from treadle.low_bit.scoring import Quality, Tally
 
 _TOPICS = ("execmodel", "import", "objects", "calls")
-_TOKENS_EACH = 512
-_SETTINGS = [
-    ("bf16", "float16"),
-    ("sym_int8", "float16"),
-    ("sym_int4", "float16"),
-    ("fp32", "float16"),
-    ("fp32", "bfloat16"),
-    ("fp32", "int8"),
-]
 
-Predict = Callable[[list[int]], Tensor]
+_Predict = Callable[[list[int]], Tensor]
 
 
-def _transformers(folder: Path, body: str | None = None) -> Predict:
-    """With `body`, weights make the round trip through that GGUF type and a Q8_0 vocabulary."""
+def calibration_text() -> str:
+    """The docstrings of the standard library's modules, which share no passage with the test's."""
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    return "\n\n".join(ast.get_docstring(ast.parse(path.read_bytes())) or "" for path in paths)
+
+
+class Judge:
+    """Scores on four chapters of Python's language reference."""
+
+    def __init__(self, original: Path) -> None:
+        tokenizer: Any = AutoTokenizer.from_pretrained(original)
+        self._original = original
+        self._passages = [tokenizer(topics[name])["input_ids"][:PASSAGE_TOKENS] for name in _TOPICS]
+        self._exact = list(map(_transformers(original), self._passages))
+
+    def treadle(self, config: EngineConfig) -> Quality:
+        return self._score(backend_predictor(config, Path(config.model), PASSAGE_TOKENS))
+
+    def gguf_rounding(self, body: str) -> Quality:
+        """The weights make the round trip through that GGUF type, and the vocabulary's Q8_0."""
+        return self._score(_transformers(self._original, body))
+
+    def _score(self, predict: _Predict) -> Quality:
+        tally = Tally()
+        for tokens, exact in zip(self._passages, self._exact, strict=True):
+            tally.add(tokens, predict(tokens), exact)
+        return tally.quality()
+
+
+def _transformers(folder: Path, body: str | None = None) -> _Predict:
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for name, weight in model.requires_grad_(False).named_parameters():
         if body and weight.ndim == 2:
@@ -44,47 +60,3 @@ def _transformers(folder: Path, body: str | None = None) -> Predict:
                 torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
             )
     return lambda tokens: model(torch.tensor([tokens])).logits[0]
-
-
-def _treadle(folder: Path, weight_format: str, cache_dtype: str) -> Predict:
-    config = EngineConfig(model="", load_in_low_bit=weight_format, kv_cache_dtype=cache_dtype)
-    model = load_model(config, folder)
-    block_size = model.kernels.cache.block_size
-
-    def predict(tokens: list[int]) -> Tensor:
-        sequence = Sequence(Job(id=0, prompt=tokens, max_tokens=0, prompt_logprobs=0))
-        sequence.blocks = list(range(len(tokens) // block_size + 1))
-        return model.step(make_batch([Slice(sequence, len(tokens))], block_size))
-
-    return predict
-
-
-def _candidates(folder: Path) -> Iterator[tuple[str, Predict]]:
-    for weight_format, cache_dtype in _SETTINGS:
-        yield f"`{weight_format}` | `{cache_dtype}`", _treadle(folder, weight_format, cache_dtype)
-    for body in ("Q8_0", "Q4_0"):
-        yield f"{body}, dequantized, in transformers | `float32`", _transformers(folder, body)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=REAL_MODELS["smollm2-360m"])
-    folder = find_model(EngineConfig(model=parser.parse_args().model))
-    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
-    texts = [tokenizer(topics[name])["input_ids"][:_TOKENS_EACH] for name in _TOPICS]
-
-    def logprobs(predict: Predict) -> Tensor:
-        return torch.cat([predict(tokens).log_softmax(dim=-1) for tokens in texts])
-
-    exact = logprobs(_transformers(folder))
-    print(f"{len(exact)} tokens\n\n| Weights | KV cache | Mean KL | Same top token |")
-    print("| --- | --- | --- | --- |")
-    for label, predict in _candidates(folder):
-        got = logprobs(predict)
-        divergence = (exact.exp() * (exact - got)).sum(dim=-1).mean()
-        agreement = (got.argmax(dim=-1) == exact.argmax(dim=-1)).float().mean()
-        print(f"| {label} | {divergence:.5f} | {agreement:.1%} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -48,7 +48,7 @@ def save_quantized(
 
     folder = find_model(config)
     tokenizer = open_tokenizer(config, folder)  # even with no text: the result must be servable
-    checkpoint = open_checkpoint(folder)
+    checkpoint = open_checkpoint(folder, config.load_format)
     layout = read_layout(folder, checkpoint.names)
     if (present := quantized_formats(checkpoint, layout)) and asked != "auto":
         raise TreadleError(

@@ -38,7 +38,7 @@ def evaluate(
 ) -> Evaluation:
     text = read_text(text_file)
     folder = find_model(config)
-    checkpoint = open_checkpoint(folder)
+    checkpoint = open_checkpoint(folder, config.load_format)
     layout = read_layout(folder, checkpoint.names)
     passages = cut_passages(text, open_tokenizer(config, folder), layout, most_tokens)
 
