@@ -18,6 +18,7 @@ from treadle.checkpoints.loading import read_weight
 from treadle.checkpoints.opening import open_checkpoint
 from treadle.checkpoints.planning import bytes_by_format
 from treadle.config import EngineConfig
+from treadle.low_bit.conversion import save_quantized
 from treadle.models.families import read_layout
 from treadle.text.defaults import read_defaults
 from treadle.text.loading import open_tokenizer
@@ -125,6 +126,12 @@ def test_a_folder_with_one_file_is_served_with_its_tokenizer_and_template(mixed)
     wanted = models.oracle_logprobs(model, TOKENS)[range(len(TOKENS) - 1), TOKENS[1:]]
     got = torch.tensor([score.logprob for score in reply.prompt_logprobs])
     assert (got - wanted).abs().mean() < 0.05
+
+
+def test_a_saved_copy_needs_nothing_of_the_file(mixed, tmp_path):
+    save_quantized(EngineConfig(model=str(mixed[0])), tmp_path / "saved")
+    assert_same_logprobs(tmp_path / "saved", mixed[1])
+    assert open_tokenizer(*found(tmp_path / "saved")).encode("zq<|im_end|>") == [258, models.END]
 
 
 def test_floats_are_quantized_only_when_asked(tmp_path):

@@ -46,7 +46,7 @@ def awq(files: TensorFiles, module: str, scheme: Scheme) -> Packing:
     columns, words = files.entries[f"{module}.qweight"].shape
 
     def unpacked(name: str) -> Tensor:
-        codes = _unpack(files.raw(f"{module}.{name}"), 4).T.unflatten(0, (words, 8))
+        codes = _unpack(files.raw(f"{module}.{name}"), 4).T.reshape(words, 8, -1)
         return codes[:, _AWQ_PLACES].flatten(0, 1)
 
     return Packing(
@@ -70,7 +70,7 @@ def compressed(files: TensorFiles, module: str, scheme: Scheme) -> Packing:
         raise ValueError(f"its codes are {files.entries[name].dtype}")
 
     def unsigned(signed: Tensor) -> Tensor:
-        return signed.view(torch.uint8) + 2 ** (bits - 1)  # wraps around
+        return signed.view(torch.uint8).add(2 ** (bits - 1))  # wraps around
 
     scales = files.raw(f"{module}.weight_scale")
     scales = scales.reshape(1, 1).expand(rows, 1) if scales.numel() == 1 else scales.view(rows, -1)

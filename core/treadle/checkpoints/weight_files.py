@@ -42,7 +42,7 @@ def gguf_names(model: str, present: Collection[str], wanted: str | None) -> list
     """The parts of one GGUF model. `wanted` is a file's name, or a quantization's."""
     files = (name for name in present if name.lower().endswith(".gguf") and "mmproj" not in name)
     models = sorted({all_parts(name)[0] for name in files})
-    if wanted in present:
+    if wanted and wanted in present:
         return all_parts(wanted)
     if len(models) == 1 and not wanted:
         return all_parts(models[0])

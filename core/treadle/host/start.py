@@ -39,8 +39,7 @@ def start_backend(
         )
         try:
             kernels = open_kernels(choice.plugin.hooks, setup)
-            for format in formats:
-                self_test(kernels, config.dtype, format, choice.cache_dtype)
+            self_test(kernels, config.dtype, formats[0], choice.cache_dtype, formats[1:])
         except Exception as error:
             failure = choice.plugin.explain(as_unavailable(error, choice.device.tier))
         else:

@@ -98,7 +98,7 @@ def _parse(path: Path, data: mmap.mmap) -> Header:
             f"{path} is not a little-endian GGUF file of version 2 or 3. Convert the model again."
         )
     metadata = {cursor.text(): cursor.value(*cursor.take("I")) for _ in range(key_count)}
-    table = [
+    table: list[tuple[Any, ...]] = [
         (cursor.text(), cursor.take(f"{cursor.take('I')[0]}Q")[::-1], *cursor.take("IQ"))
         for _ in range(tensor_count)
     ]
