@@ -9,7 +9,8 @@ from benchmarks.cache import add_work_dir_argument
 from benchmarks.checkpoints import checkpoint
 from benchmarks.models import MODELS
 from treadle.checkpoints.finding import find_model
-from treadle.config import EngineConfig, format_size
+from treadle.checkpoints.folder import read_config
+from treadle.config import EngineConfig
 from treadle.engine.model import load_model
 
 _SAMPLE_SECONDS = 0.005
@@ -36,6 +37,7 @@ def main() -> None:
     path = checkpoint(args.model, args.work_dir) if args.model in MODELS else Path(args.model)
     config = EngineConfig(model=str(path), load_in_low_bit=args.load_in_low_bit, max_model_len=512)
     folder, done = find_model(config), threading.Event()
+    read_config(folder)  # imports transformers, which is no part of the model
 
     before = _anonymous_bytes()
     with ThreadPoolExecutor(1) as pool:
@@ -49,7 +51,7 @@ def main() -> None:
         sizes["File"] = path.stat().st_size
     print(f"{model.weight_format} on {model.backend}")
     for name, size in sizes.items():
-        print(f"{name}: {format_size(size)}")
+        print(f"{name}: {size / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":
