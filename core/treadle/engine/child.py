@@ -15,6 +15,7 @@ from treadle.config import EngineConfig
 from treadle.engine import wire
 from treadle.engine.slate import Slate, create_slate
 from treadle.engine.watchdog import Watchdog
+from treadle.scaling.placement import Placement
 
 _EXIT_SECONDS = 5
 
@@ -27,7 +28,8 @@ class Death:
 
 
 class Child:
-    def __init__(self, stall_timeout: float) -> None:
+    def __init__(self, stall_timeout: float, placement: Placement | None, label: str | None) -> None:
+        self._placement, self._label = placement, label
         self._watchdog = Watchdog(stall_timeout)
         self._writer: asyncio.StreamWriter | None = None
 
@@ -48,8 +50,7 @@ class Child:
             with theirs, os.fdopen(create_slate(), "rb") as shared:
                 slate = Slate(shared.fileno())
                 process = await _spawn(theirs.fileno(), shared.fileno())
-            level = logging.getLogger("treadle").getEffectiveLevel()
-            self.send(wire.Start(config, os.fsencode(folder), level, self._watchdog.interval))
+            self.send(self._start(config, folder))
             cause = await self._outlive(process, reader, receive)
         finally:
             self._writer.transport.abort()
@@ -57,6 +58,16 @@ class Child:
             return Death(cause, slate.read())
         code = await process.wait()
         return Death(_explain_exit(code), slate.read(), was_killed=code == -signal.SIGKILL)
+
+    def _start(self, config: EngineConfig, folder: Path) -> wire.Start:
+        return wire.Start(
+            config=config,
+            folder=os.fsencode(folder),
+            placement=self._placement,
+            label=self._label,
+            log_level=logging.getLogger("treadle").getEffectiveLevel(),
+            beat_seconds=self._watchdog.interval,
+        )
 
     async def _outlive(
         self,

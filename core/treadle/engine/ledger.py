@@ -25,6 +25,10 @@ class Submission(asyncio.Queue[Update]):
         self.is_paused = False
         self._on_empty = on_empty
 
+    @property
+    def blame(self) -> int:
+        return max(entry.blame for entry in self.entries)
+
     def get_nowait(self) -> Update:
         update = super().get_nowait()
         if self.is_paused and self.empty():
@@ -40,6 +44,7 @@ class Entry:
     # Its id in the engine, while it is there. Each stay has a new one, so that an update which was
     # on its way when the job was taken out cannot be counted twice.
     ticket: int | None = None
+    engine: str = "0"  # the label of the last that it was sent to
     crashes: int = 0
     blame: int = 0
     alone_until: int = 0

@@ -7,6 +7,7 @@ import msgspec
 
 from treadle.config import EngineConfig
 from treadle.engine.messages import Cancel, Description, Limits, Stats, Update
+from treadle.scaling.placement import Placement
 
 _LENGTH = struct.Struct("<I")
 _Message = TypeVar("_Message")
@@ -15,6 +16,8 @@ _Message = TypeVar("_Message")
 class Start(msgspec.Struct, tag=True):
     config: EngineConfig
     folder: bytes  # a path need not be valid UTF-8
+    placement: Placement | None
+    label: str | None  # for the log, if there are several engines
     log_level: int
     beat_seconds: float  # an idle engine reports this often, to show that it is alive
 

@@ -11,6 +11,7 @@ import socket
 import sys
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -54,15 +55,22 @@ class _Server:
 
 
 def _load(start: wire.Start, slate: Slate) -> "Engine":
+    config, memory = start.config, None
+    if placement := start.placement:
+        # Before any thread starts or any weight is touched, so that both stay on these cores' node.
+        os.sched_setaffinity(0, placement.cpus)
+        device = placement.device or config.device
+        config = replace(config, threads=placement.threads, device=device)
+        memory = None if placement.device else placement.memory
     # Imported here, so that a broken install is reported like any other failure to start.
     import torch
 
     from treadle.engine.engine import Engine
     from treadle.engine.model import load_model
 
-    torch.set_num_threads(start.config.threads or choose_threads()[0])
-    model = load_model(start.config, Path(os.fsdecode(start.folder)))
-    return Engine(model, start.config, slate.write)
+    torch.set_num_threads(config.threads or choose_threads()[0])
+    model = load_model(config, Path(os.fsdecode(start.folder)), memory)
+    return Engine(model, config, slate.write)
 
 
 def introduce(engine: "Engine", config: EngineConfig) -> wire.Ready:
@@ -98,8 +106,7 @@ def take_turn(engine: "Engine", messages: list[wire.ToEngine]) -> wire.Report:
 
 def _run(server: _Server, slate: Slate) -> None:
     [start] = [message for message in server.receive(None) if isinstance(message, wire.Start)]
-    log_to_stderr()
-    logging.getLogger("treadle").setLevel(start.log_level)
+    _set_up_log(start)
     try:
         engine = _load(start, slate)
     except Exception as error:
@@ -109,6 +116,17 @@ def _run(server: _Server, slate: Slate) -> None:
     server.send(introduce(engine, start.config))
     while True:
         server.send(take_turn(engine, server.receive(0 if engine.is_busy else start.beat_seconds)))
+
+
+def _set_up_log(start: wire.Start) -> None:
+    def add_label(record: logging.LogRecord) -> bool:
+        record.msg = f"Engine {start.label}: {record.msg}"
+        return True
+
+    log_to_stderr()
+    logging.getLogger("treadle").setLevel(start.log_level)
+    if start.label:
+        logging.getLogger().handlers[0].addFilter(add_label)
 
 
 def _tie_to_server() -> None:
