@@ -34,12 +34,13 @@ class Kill(Crash):
 
 
 @contextlib.asynccontextmanager
-async def handle_on(folder, fault=lambda batch: None, load=lambda: None, **settings):
+async def handle_on(folder, fault=lambda batch: None, load=lambda label: None, size=1, **settings):
     """`fault` sees each batch, and `load` each start. Either may raise Crash or Kill."""
     model = model_of(folder)
 
     class Child:
-        def __init__(self, stall_timeout):
+        def __init__(self, stall_timeout, placement, label):
+            self.label = label
             self.inbox, self.slate, self.is_warm = [], [], False
 
         def send(self, message):
@@ -55,7 +56,8 @@ async def handle_on(folder, fault=lambda batch: None, load=lambda: None, **setti
 
         async def run(self, config, folder, receive):
             try:
-                load()
+                await asyncio.sleep(0 if size == 1 else 0.05)
+                load(self.label)
                 engine = Engine(dataclasses.replace(model, step=self.step), config, self.note)
                 self.is_warm = True
                 receive(introduce(engine, config))
@@ -67,7 +69,7 @@ async def handle_on(folder, fault=lambda batch: None, load=lambda: None, **setti
             except Crash as crash:
                 return Death("It died.", self.slate, crash.was_killed)
 
-    handle = EngineProcess(child=Child)
+    handle = EngineProcess(placements=[None] * size, child=Child)
     handle.use_tokenizer(tokenizer_json)
     async with asyncio.timeout(300), asyncio.TaskGroup() as tasks:
         running = tasks.create_task(handle.run(EngineConfig(model="", **settings), folder))
@@ -207,7 +209,7 @@ def test_many_fatal_choices_of_one_request_cost_no_more_restarts_than_one(qwen):
 def test_restarts_that_keep_failing_end_with_the_cause(qwen):
     loads, replies = [], []
 
-    def load():
+    def load(label):
         loads.append(None)
         if len(loads) > 1:
             raise Crash
@@ -218,7 +220,7 @@ def test_restarts_that_keep_failing_end_with_the_cause(qwen):
     async def main():
         async with handle_on(qwen, fault, load) as handle:
             with handle.submit([job_of([1])]) as updates:
-                while handle.is_running:
+                while not handle.outage:
                     await asyncio.sleep(0)
                 assert handle.outage.message == "The engine is restarting. It died."
                 with contextlib.suppress(asyncio.CancelledError):
@@ -251,3 +253,58 @@ def test_a_job_that_cannot_cross_the_socket_fails_alone(qwen):
     results, stats = serve(qwen, [*jobs, job_of([1], 3)])
     assert ["malformed" in result for result in results] == [True, True, True, False]
     assert stats.restarts == 0
+
+
+def test_a_prompt_goes_where_it_is_cached_and_its_choices_go_together(qwen):
+    async def first_updates(handle, seeds):
+        jobs = [job_of(models.random_tokens(100, seed), id, 1) for id, seed in enumerate(seeds)]
+        with handle.submit(jobs) as updates:
+            return sorted([await updates.get() for _ in jobs], key=lambda update: update.id)
+
+    async def main():
+        async with handle_on(qwen, size=2) as handle:
+            updates = await first_updates(handle, [0, 0, 0, 1, 1, 1])
+            assert [update.engine for update in updates] == ["0"] * 3 + ["1"] * 3
+            for seed in (1, 1, 0, 0):
+                [update] = await first_updates(handle, [seed])
+                assert (update.engine, update.cached_tokens) == (str(seed), 96)
+            assert [each.stats.generated_tokens for each in handle.members.values()] == [5, 5]
+            assert handle.stats.generated_tokens == 10
+            assert handle.description.blocks == 2 * model_of(qwen).blocks
+
+    asyncio.run(main())
+
+
+def test_an_engine_that_cannot_be_restarted_leaves_its_jobs_to_the_other(qwen):
+    jobs, steps, dead = varied_jobs(), [], []
+
+    def fault(batch):
+        steps.append(batch)
+        if len(steps) == 20:
+            raise Kill
+
+    def load(label):
+        if len(steps) >= 20:
+            dead.append(label)
+            raise Crash
+
+    async def main():
+        async with handle_on(qwen, fault, load, size=2) as handle:
+            results = await asyncio.gather(*(ask(handle, job) for job in jobs))
+            while not dead or handle.members[dead[0]].outage.state != "stopped":
+                await asyncio.sleep(0.01)
+            assert handle.outage is None
+            return [*results, await ask(handle, jobs[0])]
+
+    assert asyncio.run(main()) == [alone(model_of(qwen), job) for job in [*jobs, jobs[0]]]
+
+
+def test_blame_follows_a_job_from_engine_to_engine(qwen):
+    def fault(batch):
+        if POISON in batch.tokens:
+            raise Crash
+
+    jobs = without_poison(varied_jobs())
+    [error, *results], stats = serve(qwen, [job_of([POISON], 9), *jobs], fault, size=3)
+    assert "keeps stopping the engine" in error
+    assert (results, stats.restarts) == ([alone(model_of(qwen), job) for job in jobs], 3)

@@ -15,7 +15,7 @@ from treadle.backend import hookimpl
 from treadle_cpu_native import plugin as native
 from treadle_cpu_native.plugin import *  # noqa: F403
 
-RAISE, NAN, SEGFAULT, OUT_OF_MEMORY, DEADLOCK, SPIN, SLOW = TRIGGERS = range(290, 297)
+RAISE, NAN, SEGFAULT, OUT_OF_MEMORY, DEADLOCK, SPIN, SLOW, BUSY = TRIGGERS = range(290, 298)
 
 
 class Faults:
@@ -32,7 +32,7 @@ class Faults:
 
     def set(self, name, value):
         """step_seconds: every step sleeps. slow_seconds: one with SLOW does, 1 if not set.
-        load_seconds: loading sleeps. broken: if not 0, loading fails.
+        One with BUSY computes for as long. load_seconds: loading sleeps. broken: it fails.
         """
         (self.folder / "new").write_text(str(value))
         (self.folder / "new").replace(self.folder / name)
@@ -91,5 +91,6 @@ def _misbehave(trigger, logits, faults):
         ctypes.PyDLL(None).sleep(3600)  # with the GIL held
     elif trigger == SLOW:
         time.sleep(faults.get("slow_seconds", 1))
-    while trigger == SPIN:
+    end = time.monotonic() + faults.get("slow_seconds", 1)
+    while trigger == SPIN or (trigger == BUSY and time.monotonic() < end):
         pass
