@@ -36,11 +36,10 @@ class Kill(Crash):
 @contextlib.asynccontextmanager
 async def handle_on(folder, fault=lambda batch: None, load=lambda label: None, size=1, **settings):
     """`fault` sees each batch, and `load` each start. Either may raise Crash or Kill."""
-    model = model_of(folder)
 
     class Child:
         def __init__(self, stall_timeout, placement, label):
-            self.label = label
+            self.label, self.model = label, model_of(folder, copy=label)
             self.inbox, self.slate, self.is_warm = [], [], False
 
         def send(self, message):
@@ -52,13 +51,14 @@ async def handle_on(folder, fault=lambda batch: None, load=lambda label: None, s
         def step(self, batch):
             if self.is_warm:
                 fault(batch)
-            return model.step(batch)
+            return self.model.step(batch)
 
         async def run(self, config, folder, receive):
             try:
                 await asyncio.sleep(0 if size == 1 else 0.05)
                 load(self.label)
-                engine = Engine(dataclasses.replace(model, step=self.step), config, self.note)
+                model = dataclasses.replace(self.model, step=self.step)
+                engine = Engine(model, config, self.note)
                 self.is_warm = True
                 receive(introduce(engine, config))
                 while True:

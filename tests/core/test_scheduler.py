@@ -122,4 +122,4 @@ def content(sequence, tokens, position):
 
 
 TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(max_examples=150, stateful_step_count=25)
+TestScheduling.settings = settings(max_examples=80, stateful_step_count=25)

@@ -17,7 +17,8 @@ def tokenizer_json():
 
 
 @functools.cache
-def model_of(folder, format="sym_int8", threads=2, cache="float16"):
+def model_of(folder, format="sym_int8", threads=1, cache="float16", copy=None):
+    """Engines that run at the same time each need their own `copy`, with its own cache."""
     settings = {"load_in_low_bit": format, "threads": threads, "kv_cache_dtype": cache}
     return load_model(EngineConfig(model="", max_num_seqs=2, **settings), folder)
 

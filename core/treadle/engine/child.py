@@ -28,7 +28,9 @@ class Death:
 
 
 class Child:
-    def __init__(self, stall_timeout: float, placement: Placement | None, label: str | None) -> None:
+    def __init__(
+        self, stall_timeout: float, placement: Placement | None, label: str | None
+    ) -> None:
         self._placement, self._label = placement, label
         self._watchdog = Watchdog(stall_timeout)
         self._writer: asyncio.StreamWriter | None = None
