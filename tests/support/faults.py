@@ -9,6 +9,7 @@ import ctypes
 import os
 import signal
 import time
+import traceback
 from pathlib import Path
 
 from treadle.backend import hookimpl
@@ -58,12 +59,12 @@ def install(folder):
 @hookimpl
 def treadle_compile(runtime, program, weights, cache):
     step = native.treadle_compile(runtime, program, weights, cache)
+    if any(frame.name == "self_test" for frame in traceback.extract_stack()):
+        return step  # its random tokens would be triggers
     faults = Faults(os.environ["TEST_FAULTS"])
 
     def faulty_step(batch):
         logits = step(batch)
-        if logits.shape[1] <= TRIGGERS[-1]:  # the self-test's model
-            return logits
         if faults.get("broken"):
             raise RuntimeError("the device is gone")
         time.sleep(faults.get("step_seconds"))

@@ -24,14 +24,14 @@ class Watchdog:
 
     async def wait_for_stall(self, pid: int) -> str:
         """Returns what the engine did, to follow "The engine process"."""
-        before = _usage(pid)
+        now: tuple[float, ...] = _usage(pid)
         while True:
             await asyncio.sleep(self.interval)
-            now = _usage(pid)
+            # Only a new peak counts: the kernel may take memory from a process that does nothing.
+            before, now = now, tuple(map(max, now, _usage(pid)))
             has_grown = self._is_loading and now[1:] != before[1:]
             self._silent = 0 if has_grown else self._silent + 1
             self._still = self._still + 1 if now == before else 0
-            before = now
             if self._still * self.interval > self._timeout:
                 return f"made no progress and used no CPU for {self._timeout:g} s"
             if self._silent * self.interval > self._timeout * _BUSY_FACTOR:
