@@ -45,7 +45,7 @@ def serve(
         _log.warning("Anyone who can reach %s can use this server. Set --api-key.", url)
 
     async def run() -> None:
-        engines = make_engines() if make_engines else EngineProcess(settings.stall_timeout)
+        engines = make_engines() if make_engines else _local_engines(settings)
         await _serve(Service(settings, engines, config.max_num_seqs), config, http, url)
 
     asyncio.run(run())
@@ -53,6 +53,11 @@ def serve(
         # A usual exit aborts the process if the loading thread is inside a library's C++.
         logging.shutdown()
         os._exit(0)
+
+
+def _local_engines(settings: ServerSettings) -> Engines:
+    size, routing = settings.data_parallel_size, settings.data_parallel_routing
+    return EngineProcess(settings.stall_timeout, size, routing)
 
 
 async def _serve(service: Service, config: EngineConfig, http: Config, url: str) -> None:
@@ -74,6 +79,7 @@ async def _serve(service: Service, config: EngineConfig, http: Config, url: str)
     await asyncio.wait([listening], timeout=_GRACE_SECONDS)
     if listening.done():
         listening.result()
+    await _cancel_other_tasks()
     if not model.cancelled():
         model.result()
 
@@ -88,6 +94,14 @@ async def _drain_when_told(service: Service, signals: asyncio.Queue[int]) -> Non
     await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
     if count := service.open_requests:
         _log.warning("Ending the requests that are still open (%d) with an error", count)
+
+
+async def _cancel_other_tasks() -> None:
+    """Once is not enough: Hypercorn then waits to flush to clients that have stopped reading."""
+    while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=0.1)
 
 
 def _report_unless_a_clients_fault(
