@@ -4,7 +4,6 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
 
 import msgspec
 from starlette.responses import Response
@@ -66,8 +65,10 @@ class Delivery(Response, ABC):
         async def send_to_the_end(message: Message) -> None:
             nonlocal has_ended
             has_ended = message["type"] == "http.response.body" and not message.get("more_body")
-            with suppress(OSError):  # the connection is lost, which `left` is about to see
+            try:
                 await send(message)
+            except OSError:  # the connection is lost, which is the same as the client leaving
+                raise asyncio.CancelledError from None
 
         async def respond() -> None:
             async with self._service.generate(self._replies, record) as pieces:
