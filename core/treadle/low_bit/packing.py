@@ -50,6 +50,8 @@ def unpack(packed: Mapping[str, Tensor], traits: WeightFormat, columns: int) -> 
 
 def _fields(plane: Tensor, bits: int, columns: int) -> NDArray[np.int8]:
     data = plane.numpy()
-    fields = np.concatenate([data >> shift if shift else data for shift in range(0, 8, bits)], 1)
-    fields &= 2**bits - 1
-    return fields.view(np.int8)[:, :columns]
+    fields = np.empty((len(data), 8 // bits, data.shape[1]), np.uint8)
+    for index, shift in enumerate(range(0, 8 - bits, bits)):
+        np.bitwise_and(data >> shift if shift else data, 2**bits - 1, out=fields[:, index])
+    np.right_shift(data, 8 - bits, out=fields[:, -1])
+    return fields.reshape(len(data), -1).view(np.int8)[:, :columns]

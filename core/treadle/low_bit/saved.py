@@ -1,18 +1,26 @@
 """Reads a folder that `treadle quantize` saved. docs/quantization.md specifies it."""
 
+import math
 from collections.abc import Iterator, KeysView
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from treadle.backend import WEIGHT_FORMATS, Weight
 from treadle.backend.weights import UNIT_SIZE
-from treadle.checkpoints.checkpoint import FLOAT_FORMATS, Stored, row_runs
+from treadle.checkpoints.checkpoint import FLOAT_FORMATS, Stored
+from treadle.checkpoints.damage import unreadable
 from treadle.checkpoints.safetensors_files import SafetensorsFiles
 from treadle.errors import TreadleError
 from treadle.low_bit.manifest import MANIFEST, REMEDY, Entry, read_entries
 from treadle.low_bit.packing import plane_bytes, planes, unpack
+
+# Longer than other readers' runs: there is so little to do that the cost of each call would show.
+_VALUES_PER_RUN = 1 << 22
+
+_Fields = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
 class SavedFolder:
@@ -35,7 +43,8 @@ class SavedFolder:
     def stored(self, name: str) -> Stored:
         entry, order = self._entries[name], None
         if f"{name}.order" in self._files.names:
-            order = tuple(self._field(name, "order", torch.int32, entry.shape[1:]).tolist())
+            fields = self._mapped(name, {"order": (torch.int32, entry.shape[1:])})
+            order = tuple(fields["order"].tolist())
             if sorted(order) != list(range(len(order))):
                 raise self._damaged(name, "order")
         path = self._folder / entry.file
@@ -46,23 +55,32 @@ class SavedFolder:
     def read(self, name: str) -> Iterator[Tensor | Weight]:
         entry = self._entries[name]
         traits = WEIGHT_FORMATS[entry.format]
-        whole = {field: self._field(name, field, *kind) for field, kind in _fields(entry).items()}
-        for rows in row_runs(entry.shape):
-            run = {field: tensor[rows] for field, tensor in whole.items()}
+        whole = self._mapped(name, _fields(entry))
+        step = max(1, _VALUES_PER_RUN // max(1, math.prod(entry.shape[1:])))
+        for start in range(0, entry.shape[0], step):
+            run = {field: tensor[start : start + step] for field, tensor in whole.items()}
             if entry.format in FLOAT_FORMATS:
-                yield run["values"].float()
+                yield run["values"].to(torch.float32, copy=True)
                 continue
             if packed := {plane: run.pop(plane) for plane in planes(traits)}:
                 run["codes"] = unpack(packed, traits, entry.shape[1])
             yield Weight(format=entry.format, **run)
 
-    def _field(self, name: str, field: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-        if f"{name}.{field}" not in self._files.names:
-            raise self._damaged(name, field)
-        tensor = self._files.raw(f"{name}.{field}")
-        if tensor.dtype != dtype or tensor.shape != shape:
-            raise self._damaged(name, field)
-        return tensor
+    def _mapped(self, name: str, fields: _Fields) -> dict[str, Tensor]:
+        """Views of the file, whose pages are let go when the views are."""
+        path, tensors = self._folder / self._entries[name].file, {}
+        try:
+            with safe_open(path, "pt") as file:
+                for field, kind in fields.items():
+                    entry = self._files.entries.get(f"{name}.{field}")
+                    if entry is None or entry.file != path:
+                        raise self._damaged(name, field)
+                    tensors[field] = tensor = file.get_tensor(entry.key)
+                    if (tensor.dtype, tensor.shape) != kind:
+                        raise self._damaged(name, field)
+        except (OSError, SafetensorError) as error:
+            raise unreadable(path, error) from error
+        return tensors
 
     def _damaged(self, name: str, field: str) -> TreadleError:
         return TreadleError(
@@ -71,7 +89,7 @@ class SavedFolder:
         )
 
 
-def _fields(entry: Entry) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+def _fields(entry: Entry) -> _Fields:
     """The type and shape of each tensor that the entry is stored as."""
     traits = WEIGHT_FORMATS[entry.format]
     if entry.format in FLOAT_FORMATS:
