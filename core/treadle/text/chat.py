@@ -12,7 +12,7 @@ from treadle.text.structured.grammar import Rules
 from treadle.text.structured.shapes import Shape, json_shape
 from treadle.text.tokenizer import Tokenizer
 
-_ANY_OBJECT = {"type": "object"}
+_ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 

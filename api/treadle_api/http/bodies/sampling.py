@@ -37,7 +37,7 @@ class NamedSchema(Object):
 
     name: str = "response"
     description: str | None = None
-    schema_: Json = Field(_ANY_OBJECT, alias="schema")
+    schema_: Json = Field(default=_ANY_OBJECT, alias="schema")
     strict: bool | None = None
 
 
@@ -62,7 +62,7 @@ class StructuredOutputs(Object):
         "disable_fallback": (True, False),
         "disable_additional_properties": (False,),
     }
-    json_: _Schema | None = Field(None, alias="json")
+    json_: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: _Choices | None = None
@@ -147,10 +147,10 @@ class Body(Addressed):
         """The field in which OpenAI's clients send a schema, and that schema."""
         raise NotImplementedError
 
-    def _shapes(self) -> dict[str, tuple[str, object]]:
+    def _shapes(self) -> dict[str, tuple[str, Any]]:
         """From each field that constrains the reply, to its argument of SamplingParams."""
         (format_field, schema), structured = self._format(), self.structured_outputs
-        shapes: dict[str, tuple[str, object]] = {
+        shapes: dict[str, tuple[str, Any]] = {
             format_field: ("json_schema", schema),
             "structured_outputs.json": ("json_schema", structured.json_),
             "guided_json": ("json_schema", self.guided_json),

@@ -98,7 +98,7 @@ class _Format(NamedSchema):
 
 class _Text(Object):
     switched_off: ClassVar[SwitchedOff] = {"verbosity": ("medium",)}
-    format: _Format = _Format(type="text")  # type: ignore[call-arg]
+    format: _Format = _Format(type="text")
 
 
 class _ReasoningOptions(Object):
