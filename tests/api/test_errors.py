@@ -88,7 +88,7 @@ def test_a_bad_request_is_a_400_that_names_its_field(tiny, route, changes, field
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 10**5, b'{"\\ud800":1}', b"1," * 2**21],
+    [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 10**5, b'{"\\ud800":1}'],
     ids=len,
 )
 def test_a_body_that_is_not_a_request_is_a_400(tiny, body):

@@ -111,3 +111,12 @@ def test_a_hopeless_prompt_is_refused_without_being_read_whole(actor):
     error = complete(actor, prompt="a" * 20_000_000).json()["error"]
     assert error["code"] == "context_length_exceeded"
     assert re.search(r"4096 tokens.* more than 199\d\d\d\.", error["message"])
+
+
+def test_a_body_of_many_values_is_read_up_to_the_limit(actor):
+    tokens = actor.engine.loaded.encode("a你") * 15_000
+    assert (
+        actor.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"] == "a你" * 15_000
+    )
+    for body, cause in ((b"[" * 60_000, "nested"), (b"[" + b"1," * 2_000_000, "commas")):
+        assert cause in actor.http.post("/detokenize", content=body).json()["error"]["message"]

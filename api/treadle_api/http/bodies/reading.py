@@ -1,6 +1,7 @@
 """From a request's bytes to its checked body, at a bounded cost."""
 
 import json
+import json.scanner
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -11,8 +12,8 @@ from treadle import InvalidRequestError
 from treadle.text.structured.shapes import json_levels
 
 _MAX_DEPTH = 128
-# Parsing holds the GIL, for a time that grows with the number of values.
 _MAX_VALUES = 2_000_000
+_MANY_VALUES = 50_000
 _MAX_FIELDS = 200
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -66,13 +67,22 @@ def parse_body(schema: type[_Object], raw: bytes) -> _Object:
         raise InvalidRequestError(f"{field or 'The body'}: {cause}.", field) from None
 
 
+class _SharingDecoder(json.JSONDecoder):
+    """Slower than the one in C, which would hold the GIL, and so every stream, for seconds."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
+
+
 def _read_json(raw: bytes) -> Json:
-    if len(raw) > _MAX_VALUES and sum(map(raw.count, (b",", b"[", b"{"))) > _MAX_VALUES:
+    values = sum(map(raw.count, (b",", b":", b"[", b"{")))  # or fewer: strings may hold these too
+    if values > _MAX_VALUES:
         raise InvalidRequestError(
-            f"The body has over {_MAX_VALUES} commas and opening brackets. Send less at a time."
+            f"The body has over {_MAX_VALUES} commas, colons and opening brackets. Send less."
         )
     try:
-        data = json.loads(raw)
+        data = json.loads(raw, cls=_SharingDecoder if values > _MANY_VALUES else None)
     except RecursionError:
         raise _too_deep(None) from None
     except ValueError as error:
