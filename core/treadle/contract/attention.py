@@ -21,6 +21,7 @@ HEADS_AND_WINDOWS = (
     (Heads(7, 1, 128), None),
     (Heads(13, 1, 80), 130),
     (Heads(2, 1, 6), 1),
+    (Heads(2, 1, 256), 70),
 )
 _USUAL = Heads(4, 2, 32)
 

@@ -24,4 +24,5 @@ def attention(
         model = graph.model({"result": graph.attend(op, *nodes)})
         compiled = runtime.compile(model, KV_CACHE_PRECISION=cache.element_type)
         cache.attention_requests[signature] = PagedRequest(compiled, cache)
-    return cache.attention_requests[signature](batch, inputs)[0]
+    request: PagedRequest = cache.attention_requests[signature]
+    return request(batch, inputs)[0]
