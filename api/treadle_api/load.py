@@ -7,7 +7,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from treadle.engine.handle import Engines, Member
+from treadle.engine.handle import Engines
 
 _log = logging.getLogger(__name__)
 _SAMPLES_FOR_A_LINE = 10
@@ -20,17 +20,21 @@ class Load(NamedTuple):
     cache_used: float
 
 
-def current_load(engine: Member) -> Load:
-    # The engine reports between steps, so it does not yet know of what came during this one.
-    stats, description = engine.stats, engine.description
-    waiting = max(0, engine.open_jobs - stats.running)
-    return Load(
-        stats.running, waiting, stats.blocks_used / description.blocks if description else 0
-    )
+def load_by_engine(engines: Engines) -> dict[str, Load]:
+    """Jobs that no engine holds, as during a restart, count as waiting for the first."""
+    unplaced = engines.open_jobs - sum(member.open_jobs for member in engines.members.values())
+    loads = {}
+    for label, member in engines.members.items():
+        # Its own count of those that wait lacks the jobs that came during this step.
+        stats, description = member.stats, member.description
+        waiting = max(0, member.open_jobs + unplaced - stats.running)
+        cache_used = stats.blocks_used / description.blocks if description else 0
+        loads[label], unplaced = Load(stats.running, waiting, cache_used), 0
+    return loads
 
 
 def total_load(engines: Engines) -> Load:
-    loads = [current_load(member) for member in engines.members.values()]
+    loads = load_by_engine(engines).values()
     running = sum(load.running for load in loads)
     cache_used = sum(load.cache_used for load in loads) / max(1, len(loads))
     return Load(running, max(0, engines.open_jobs - running), cache_used)
@@ -77,6 +81,6 @@ class Throughput:
 def _rates(old: _Sample, new: _Sample) -> tuple[float, float]:
     seconds = max(new.time - old.time, 1e-6)
     return (
-        (new.prompt_tokens - old.prompt_tokens) / seconds,
-        (new.generated_tokens - old.generated_tokens) / seconds,
+        max(0, new.prompt_tokens - old.prompt_tokens) / seconds,
+        max(0, new.generated_tokens - old.generated_tokens) / seconds,
     )

@@ -14,7 +14,7 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from prometheus_client.registry import Collector
 
 from treadle.engine.handle import Engines
-from treadle_api.load import current_load
+from treadle_api.load import load_by_engine
 
 _MakeHistogram = Callable[[str, str, Sequence[float]], Histogram]
 _FIRST_TOKEN_BUCKETS = (
@@ -146,8 +146,8 @@ class _EngineCollector(Collector):
         members = [((self._model_name, label), m) for label, m in self._engines.members.items()]
         for name, (field, text) in _GAUGES.items():
             gauge = GaugeMetricFamily(name, text, labels=_LABELS)
-            for labels, member in members:
-                gauge.add_metric(labels, getattr(current_load(member), field))
+            for label, load in load_by_engine(self._engines).items():
+                gauge.add_metric((self._model_name, label), getattr(load, field))
             yield gauge
         for name, (field, text) in _COUNTERS.items():
             counter = CounterMetricFamily(name, text, labels=_LABELS)

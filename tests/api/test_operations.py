@@ -331,6 +331,8 @@ def test_metrics_and_the_queue_follow_engines_that_come_and_go(start):
     server.engine.is_held = True
     with server.stream() as response:
         assert refusal(server.http.get("/health")) == (503, "queue_full")
+        server.engine.members["0"] = ScriptedEngine()  # so that no member holds the job
+        assert 'waiting{engine="0",model_name="tiny"} 1.0' in server.http.get("/metrics").text
         server.engine.members["new"] = ScriptedEngine()
         assert server.http.get("/health").status_code == 200
         server.deliver(tokens=[70, 71], finish_reason="length", engine="new")

@@ -4,10 +4,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from treadle.engine.handle import Member
+from treadle.engine.handle import Engines
 from treadle_api.http.delivery import json_response
 from treadle_api.http.service import Service
-from treadle_api.load import current_load, total_load
+from treadle_api.load import load_by_engine, total_load
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4"
 
@@ -32,7 +32,7 @@ def monitoring_routes(service: Service) -> list[Route]:
                 "max_model_len": limits.max_model_len,
                 "tokens_per_second": round(service.throughput.tokens_per_second, 1),
                 **total_load(service.engine)._asdict(),
-                "engines": [_engine_status(*item) for item in service.engine.members.items()],
+                "engines": _each_status(service.engine),
             }
         )
 
@@ -48,6 +48,9 @@ def monitoring_routes(service: Service) -> list[Route]:
     ]
 
 
-def _engine_status(label: str, engine: Member) -> dict[str, object]:
-    state = engine.outage.state if engine.outage else "ready"
-    return {"engine": label, "state": state, **current_load(engine)._asdict()}
+def _each_status(engines: Engines) -> list[dict[str, object]]:
+    states = {
+        label: m.outage.state if m.outage else "ready" for label, m in engines.members.items()
+    }
+    loads = load_by_engine(engines).items()
+    return [{"engine": label, "state": states[label], **load._asdict()} for label, load in loads]
