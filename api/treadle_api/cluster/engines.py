@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
@@ -19,6 +19,7 @@ from treadle.config import EngineConfig
 from treadle.engine.handle import Outage
 from treadle.engine.messages import Description, Job, Limits, Stats, Update
 from treadle.engine.process import MOST_UNREAD
+from treadle.engine.supervisor import STOPPED, add_stats
 from treadle.errors import describe
 from treadle.scaling.routing import Router, prefix_keys
 from treadle_api.cluster.replica import Status
@@ -28,7 +29,6 @@ _POLL_SECONDS = 1
 _STATUS_SECONDS = 10
 _MOST_LOSSES = 5  # in a row, with no token between them
 _LOST = (RayError, RayServeException)
-_STOPPED = "The engine has stopped."
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class RayEngines:
             stats if name in self._statuses else replace(stats, running=0, waiting=0, blocks_used=0)
             for name, stats in self._last_stats.items()
         )
-        return Stats(*map(sum, zip(*map(astuple, parts), strict=True)))
+        return add_stats(parts)
 
     def use_tokenizer(self, to_json: Callable[[], str]) -> None:
         self._tokenizer_json = to_json
@@ -98,9 +98,9 @@ class RayEngines:
                     await self._poll()
                     await asyncio.sleep(_POLL_SECONDS)
             finally:
-                self.outage = Outage("stopped", _STOPPED)
+                self.outage = STOPPED
                 for job_id, (_, updates) in list(self._tasks.items()):
-                    updates.put_nowait(Update(job_id, error=_STOPPED))
+                    updates.put_nowait(Update(job_id, error=STOPPED.message))
                     self.cancel(job_id)
                 await asyncio.sleep(0)  # for the tasks to cancel their calls while Ray is there
 
@@ -111,7 +111,7 @@ class RayEngines:
         try:
             for job in jobs:
                 if self.outage and self.outage.state == "stopped":
-                    updates.put_nowait(Update(job.id, error=_STOPPED))
+                    updates.put_nowait(Update(job.id, error=STOPPED.message))
                     continue
                 if id(job.prompt) not in homes:
                     homes[id(job.prompt)] = self._choose(job)
