@@ -32,7 +32,7 @@ def pack(codes: Tensor, traits: WeightFormat) -> dict[str, Tensor]:
         length = plane_bytes(columns, bits)
         fields = functional.pad(rest & (2**bits - 1), (0, length * 8 // bits - columns))
         packed[name] = rest.new_zeros(rows, length)
-        for index, field in enumerate(fields.split(length, dim=1)):
+        for index, field in enumerate(torch.split(fields, length, dim=1)):
             packed[name] |= field << index * bits
         rest >>= bits
     return packed

@@ -75,7 +75,7 @@ def _choose_grids(values: Tensor, importance: Tensor, format: str) -> tuple[Tens
     importance = functional.pad(importance, padding).view(-1, GROUP_SIZE)
     widths = torch.tensor(_GRID_WIDTHS)[:, None, None]
     chosen = []
-    for run in values.split(max(1, _VALUES_PER_SEARCH // values.shape[1])):
+    for run in torch.split(values, max(1, _VALUES_PER_SEARCH // values.shape[1])):
         run = run.contiguous()
         plain = quantize(run, format)
         scales = plain.group_scales()

@@ -26,7 +26,7 @@ class Tally:
         """The logits have a row for each of the passage's tokens."""
         self._tokens += len(passage) - 1
         tensors = torch.tensor(passage[1:])[:, None], logits[:-1], original_logits[:-1]
-        for following, got, exact in zip(*(t.split(_ROWS) for t in tensors), strict=True):
+        for following, got, exact in zip(*(torch.split(t, _ROWS) for t in tensors), strict=True):
             got, exact = got.log_softmax(dim=1), exact.log_softmax(dim=1)
             figures = (
                 -got.gather(1, following),
