@@ -5,8 +5,10 @@ import platform
 import subprocess
 from pathlib import Path
 
+import httpx
 import pytest
 
+import treadle_api
 from tests.support import models
 from tests.support.servers import serving
 from treadle import LLM, SamplingParams
@@ -31,6 +33,9 @@ def test_it_serves_from_outside_the_checkout(python):
         [kernels] = [file for file in files if "treadle_cpu_native" in file]
         assert Path(kernels).is_relative_to(python.parents[1])
         assert "WARNING" not in server.log.read_text()
+        assert "<html" in httpx.get(server.url).text
+        for file in (Path(treadle_api.__file__).parent / "http/static").iterdir():
+            assert httpx.get(f"{server.url}/static/{file.name}").content == file.read_bytes()
 
 
 GENERATE = """
