@@ -115,9 +115,9 @@ class Child:
 async def _spawn(*descriptors: int) -> asyncio.subprocess.Process:
     # -P: a file in the working folder must not stand in for a library.
     command = (sys.executable, "-P", "-m", "treadle.engine.worker", *map(str, descriptors))
-    # In a group of its own, it does not get a terminal's Ctrl-C.
+    # In a session of its own, it does not get a terminal's Ctrl-C.
     return await asyncio.create_subprocess_exec(
-        *command, stdin=asyncio.subprocess.DEVNULL, pass_fds=descriptors, process_group=0
+        *command, stdin=asyncio.subprocess.DEVNULL, pass_fds=descriptors, start_new_session=True
     )
 
 

@@ -131,7 +131,7 @@ def _set_up_log(start: wire.Start) -> None:
 
 def _tie_to_server() -> None:
     # Service managers signal every process of a unit. The server decides when this one ends.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTTOU):
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     # A closed socket is noticed only between steps. If the server went before this, it is closed.
     if sys.platform == "linux":
