@@ -36,7 +36,6 @@ async def _deployed(
     config: EngineConfig, settings: ServerSettings, folder: Path
 ) -> AsyncIterator[Any]:
     import ray
-    from ray import serve
 
     from treadle_api.cluster.deployment import bind_replicas
     from treadle_api.cluster.replica import OwnMachine
@@ -48,29 +47,32 @@ async def _deployed(
             machine = OwnMachine(folder, await in_background(lambda: place(config, size)))
         replicas = bind_replicas(config, settings, machine)
         address = address or await stack.enter_async_context(local_ray())
-        await in_background(lambda: _connect(address))
+        has_started_serve = await in_background(lambda: _connect(address))
         stack.callback(ray.shutdown)
         # Named after this server, so that starting it again replaces what a crash left behind.
         name = re.sub(r"\W", "-", f"treadle-{os.uname().nodename}-{settings.port or os.getpid()}")
         if not machine:
-            stack.push_async_callback(in_background, lambda: serve.delete(name))
+            stack.push_async_callback(in_background, lambda: _remove(name, has_started_serve))
         yield await in_background(lambda: _deploy(replicas, name))
 
 
-def _connect(address: str) -> None:
+def _connect(address: str) -> bool:
+    """Whether this started Serve. If it was running, its settings are left as they are."""
     import ray
     from ray import serve
 
-    from treadle_api.cluster.deployment import QUIET
-
     try:
         ray.init(address, logging_level="warning")
-        serve.start(proxy_location="Disabled", logging_config=QUIET)
+        status = serve.status()
+        if is_new := not (status.proxies or status.applications):
+            # Its proxy would take port 8000, and its log would repeat our errors as tracebacks.
+            serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
     except Exception as error:
         raise TreadleError(
             f"Ray at {address} cannot be used ({describe(error)}). Check --ray-address, and run "
             "this on one of the cluster's nodes."
         ) from error
+    return is_new
 
 
 def _deploy(replicas: Any, name: str) -> Any:
@@ -79,6 +81,19 @@ def _deploy(replicas: Any, name: str) -> Any:
     try:
         return serve.run(replicas, name=name, route_prefix=None)
     except RuntimeError as error:
-        # Serve's message is the replica's traceback, which ends with the cause.
-        cause = str(error).strip().rpartition("\n")[2].rpartition("TreadleError: ")[2]
+        # A deployment's message has the replica's traceback, which ends with the cause.
+        application = serve.status().applications.get(name)
+        messages = (
+            [each.message for each in application.deployments.values()] if application else []
+        )
+        last_line = "\n".join([str(error), *messages]).strip().rpartition("\n")[2]
+        cause = last_line.rpartition("TreadleError: ")[2]
         raise TreadleError(f"A replica did not start. {cause}") from None
+
+
+def _remove(name: str, has_started_serve: bool) -> None:
+    from ray import serve
+
+    serve.delete(name)
+    if has_started_serve and not serve.status().applications:
+        serve.shutdown()

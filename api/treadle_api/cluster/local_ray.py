@@ -12,7 +12,7 @@ from treadle import TreadleError
 _OBJECT_STORE_BYTES = 256 << 20  # only a tokenizer is kept there
 # Even with its statistics off, Ray asks the clouds' metadata addresses which cloud it is in.
 # With a proxy that has no host, such a request fails before any connection is made.
-NO_HTTP = dict.fromkeys(("http_proxy", "https_proxy"), "none://") | {"no_proxy": ""}
+NO_HTTP = {"http_proxy": "none://", "https_proxy": "none://", "no_proxy": "", "grpc_proxy": ""}
 
 
 def keep_ray_local() -> None:
