@@ -1,8 +1,30 @@
+import re
+
 import pytest
 
 from treadle.contract import checks
+from treadle_cpu_native import _native
+
+EMULATED = not any(needs for _, needs in _native.tiers()) and len(_native.tiers()) > 1
+# The other tiers take all but some of their matmuls from these, or use no intrinsics.
+WHOLE_TIERS = ("avx512_bw", "avx2", "neon")
 
 
-@pytest.mark.parametrize("check", checks("cpu_native"), ids=str)
+def worth_emulating(check):
+    """Emulation is slow, so it passes over the checks that would run the same code again."""
+    tier = check.target.rpartition("/")[2]
+    if tier == "portable":
+        return False
+    if check.name.startswith("matmul"):
+        return not re.search(r"dtype=(auto|b?float16)", check.name)  # cpu_native ignores it
+    if "decoder=" in check.name:
+        return bool(re.search(r"invariance .*(=even, format=sym_int4|q4_k)", check.name))
+    return tier in WHOLE_TIERS
+
+
+CHECKS = [check for check in checks("cpu_native") if not EMULATED or worth_emulating(check)]
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=str)
 def test_every_tier_keeps_the_contract(check):
     check.run()
