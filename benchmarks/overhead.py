@@ -46,7 +46,7 @@ def _engine_seconds(folder: Path) -> list[tuple[float, float]]:
         in_kernels.clear()
         start = time.perf_counter()
         while engine.is_busy:
-            wire.encode(engine.step())
+            wire.encode(wire.Report(engine.step(), engine.stats))
         outside = time.perf_counter() - start - sum(in_kernels)
         results.append((sum(in_kernels) / len(in_kernels), outside / len(in_kernels)))
     return results
