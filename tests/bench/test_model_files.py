@@ -40,7 +40,9 @@ def test_gguf_holds_the_checkpoints_weights_in_the_bytes_counted(tmp_path, weigh
     counted = footprint(read_config(source), weight_format).weight_bytes
     assert sum(tensor.n_bytes for tensor in matrices.values()) == counted
     sizes, embedding = file_footprint(source, path), matrices["token_embd.weight"].n_bytes
-    assert counted < sizes.weight_bytes < 1.03 * counted  # with norms and biases
+    assert sizes.weight_bytes == counted + 4 * sum(
+        p.numel() for p in model.parameters() if p.ndim == 1
+    )
     assert sizes.weight_bytes_per_token == sizes.weight_bytes - embedding
     up = matrices["blk.1.ffn_up.weight"]
     values = torch.from_numpy(gguf.dequantize(up.data, up.tensor_type))
