@@ -61,11 +61,21 @@ def test_each_replica_has_cores_of_its_own(server):
     assert not first & second
 
 
-def test_ray_keeps_to_loopback(server):
-    sockets = [c for process in descendants(server) for c in process.net_connections("inet")]
-    addresses = {ipaddress.ip_address(end.ip) for c in sockets for end in (c.laddr, c.raddr) if end}
+def test_ray_keeps_to_loopback_but_for_each_replicas_port_which_needs_the_token(server):
+    import grpc
+
+    def is_local(end):
+        address = ipaddress.ip_address(end.ip)
+        return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+    sockets = [(p, c) for p in descendants(server) for c in p.net_connections("inet")]
     assert len(sockets) > 10
-    assert [a for a in addresses if not (getattr(a, "ipv4_mapped", None) or a).is_loopback] == []
+    assert [c for _, c in sockets if c.raddr and not is_local(c.raddr)] == []
+    for process, listener in [(p, c) for p, c in sockets if not is_local(c.laddr)]:
+        assert process in [engine.parent() for engine in engines(server)]
+        with grpc.insecure_channel(f"127.0.0.1:{listener.laddr.port}") as channel:
+            call = channel.unary_unary("/ray.serve.ASGIService/HandleRequest").future(b"")
+            assert call.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
 @pytest.mark.parametrize(("environment", "expected"), [({}, True), (NO_HTTP, False)])

@@ -20,6 +20,10 @@ _SPARE_CALLS = 16
 class PreferredFirst(RequestRouter):  # type: ignore[misc]
     """The server knows which replica has a prefix. Serve knows which ones are still there."""
 
+    # A replica shares its cores with an engine, so it may be slow to say how busy it is.
+    queue_len_response_deadline_s = 2.0
+    max_queue_len_response_deadline_s = 10.0
+
     async def choose_replicas(
         self,
         candidate_replicas: list[RunningReplica],
@@ -30,8 +34,7 @@ class PreferredFirst(RequestRouter):  # type: ignore[misc]
             pending_request.routing_context.should_backoff = True
             name = pending_request.kwargs.get("preferred")
         preferred = [each for each in candidate_replicas if each.replica_id.unique_id == name]
-        # A busy replica may be late with its queue's length, and is then asked again.
-        return [preferred, preferred, candidate_replicas]
+        return [preferred, candidate_replicas]
 
 
 def bind_replicas(

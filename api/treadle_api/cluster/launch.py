@@ -23,6 +23,7 @@ def ray_engines(config: EngineConfig, settings: ServerSettings) -> Callable[[], 
     if not (find_spec("ray") and find_spec("fastapi")):
         raise TreadleError("Ray Serve is not installed. In Treadle's folder: pip install '.[ray]'")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # or it takes SIGTERM for a crash
     if not settings.ray_address:
         keep_ray_local()
 

@@ -18,8 +18,8 @@ NO_HTTP = {"http_proxy": "none://", "https_proxy": "none://", "no_proxy": "", "g
 def keep_ray_local() -> None:
     """Ray has no other way to take these settings, and reads them when it is imported."""
     os.environ.update(
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system: listen on loopback alone
-        RAY_AUTH_MODE="token",  # or any user of this machine could run code through it
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system: the node's address is loopback
+        RAY_AUTH_MODE="token",  # or whoever can reach one of its ports could run code
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )
 
