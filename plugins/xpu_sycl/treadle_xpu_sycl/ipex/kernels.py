@@ -93,7 +93,7 @@ class IpexKernels:
         return own.repeat_interleave(heads // own.shape[1], dim=1).flatten(1).float().cpu()
 
     def _heads(self, cache: Cache, rows: Tensor) -> Tensor:
-        return rows.unflatten(1, (-1, cache.spec.head_size)).to(self._device, _dtype(cache.spec))
+        return rows.view(len(rows), -1, cache.spec.head_size).to(self._device, _dtype(cache.spec))
 
 
 def _dtype(spec: CacheSpec) -> torch.dtype:

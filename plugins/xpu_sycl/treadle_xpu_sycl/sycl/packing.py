@@ -29,7 +29,8 @@ def pack(weight: Weight, rows: slice) -> dict[str, Bytes]:
 
     arrays = {}
     if format.bits in (5, 6):
-        arrays["high_bits"] = _in_panels(_squeeze(codes >> 4, format.bits - 4), _HIGH_BITS_PIECE)
+        high_bits = _squeeze(np.right_shift(codes, 4), format.bits - 4)
+        arrays["high_bits"] = _in_panels(high_bits, _HIGH_BITS_PIECE)
         codes &= 15
     arrays["codes"] = _in_panels(_squeeze(codes, 4) if format.bits < 8 else codes, _CODE_PIECE)
     for name, factors in weight.tensors.items():
