@@ -3,9 +3,12 @@
 import ipaddress
 import json
 import os
+import select
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import psutil
@@ -78,21 +81,27 @@ def test_ray_keeps_to_loopback_but_for_each_replicas_port_which_needs_the_token(
             assert call.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
-@pytest.mark.parametrize(("environment", "expected"), [({}, True), (NO_HTTP, False)])
-def test_ray_cannot_ask_which_cloud_it_is_in(folder, environment, expected):
-    """The hook notes each attempt to reach a host, and stops it before anything is sent."""
-    script = """if True:
-        import sys
-        from ray._common.usage.usage_lib import get_cloud_from_metadata_requests
-        def stop(event, arguments):
-            if event in ("socket.getaddrinfo", "socket.gethostbyname", "socket.connect"):
-                print(event)
-                raise OSError
-        sys.addaudithook(stop)
-        get_cloud_from_metadata_requests()
-    """
-    command = [sys.executable, "-c", script]
-    assert bool(subprocess.check_output(command, env=os.environ | environment)) == expected
+def test_ray_does_not_ask_which_cloud_it_is_in(server):
+    """Had it tried, NO_HTTP would have stopped it, and its log would say so."""
+    commands = [p.cmdline() for p in descendants(server) if p.status() != "zombie"]
+    [command] = [each for each in commands if "--modules-to-load=UsageStatsHead" in each]
+    [logs] = [word.partition("=")[2] for word in command if word.startswith("--log-dir=")]
+    log = Path(logs, "dashboard.log").read_text()
+    assert "Usage reporting is disabled" in log
+    assert "metadata request" not in log
+
+
+@pytest.mark.parametrize(("environment", "connects"), [({"no_proxy": "*"}, True), (NO_HTTP, False)])
+def test_no_http_stops_a_request_before_it_connects(folder, environment, connects):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        command = [sys.executable, "-c", f"import requests; requests.get({url!r}, timeout=0.1)"]
+        subprocess.run(command, env=os.environ | environment, capture_output=True)
+        assert bool(select.select([listener], [], [], 0)[0]) == connects
+
+
+def test_engines_have_the_users_home_folder(server):
+    assert {engine.environ()["HOME"] for engine in engines(server)} == {str(Path.home())}
 
 
 def test_a_conversation_keeps_to_the_replica_with_its_prefix(server):

@@ -1,6 +1,7 @@
 """How Ray Serve is to place, scale and route to the replicas."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ray import serve
@@ -71,7 +72,9 @@ def bind_replicas(
 
 def _resources(config: EngineConfig, machine: OwnMachine | None) -> dict[str, Any]:
     if machine:
-        return {"ray_actor_options": {"num_cpus": 0}}  # each has its placement
+        # Each has its placement, and the user's caches: a local Ray has a home folder of its own.
+        home = {"env_vars": {"HOME": str(Path.home())}}
+        return {"ray_actor_options": {"num_cpus": 0, "runtime_env": home}}
     if config.device.startswith("xpu"):
         return {"ray_actor_options": {"num_cpus": config.threads or 1, "num_gpus": 1}}
     if config.threads:

@@ -3,15 +3,17 @@
 import asyncio
 import os
 import secrets
+import site
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from treadle import TreadleError
 
 _OBJECT_STORE_BYTES = 256 << 20  # only a tokenizer is kept there
-# Even with its statistics off, Ray asks the clouds' metadata addresses which cloud it is in.
-# With a proxy that has no host, such a request fails before any connection is made.
+# Ray needs no HTTP here. With a proxy that has no host, a request fails before it connects.
 NO_HTTP = {"http_proxy": "none://", "https_proxy": "none://", "no_proxy": "", "grpc_proxy": ""}
 
 
@@ -45,7 +47,12 @@ async def local_ray() -> AsyncIterator[str]:
         await process.wait()
 
 
-def _run() -> None:
+def _run(home: Path) -> None:
+    # Even with its statistics off, Ray asks the clouds' metadata addresses which cloud it is in,
+    # unless its home folder describes the cluster.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(home))
+
     import ray
 
     with os.fdopen(os.dup(1), "w") as server:
@@ -65,4 +72,5 @@ def _run() -> None:
 
 
 if __name__ == "__main__":
-    _run()
+    with TemporaryDirectory(prefix="treadle-ray-") as folder:
+        _run(Path(folder))

@@ -76,7 +76,8 @@ def _write_shards(folder: Path, items: Iterable[Item], shard_bytes: int) -> dict
     while True:
         # Not model.safetensors: other programs would open that, and make up the missing weights.
         number += 1
-        path, shard = folder / f"treadle-{number:05}.safetensors", {}
+        path = folder / f"treadle-{number:05}.safetensors"
+        shard: dict[str, torch.Tensor] = {}
         for name, value, order in remaining:
             format = value.format if isinstance(value, Weight) else "fp32"
             entries[name] = Entry(file=path.name, format=format, shape=tuple(value.shape))
