@@ -93,3 +93,19 @@ def test_an_intel_gpu_is_offered_only_by_name(tmp_path, monkeypatch, has_driver)
     gpus = {"gpu:0": 0, "xpu:0": 0} if has_driver else {}
     assert {device.name: device.score for device in found.devices} == {"cpu": 20, **gpus}
     assert len(found.unavailable) == (not has_driver)
+
+
+def test_a_discrete_card_comes_before_an_integrated_gpu(tmp_path, monkeypatch):
+    from treadle_openvino.library import ov
+
+    (tmp_path / "renderD128" / "device").mkdir(parents=True)
+    (tmp_path / "renderD128" / "device" / "vendor").write_text("0x8086\n")
+    kinds = ov.properties.device.Type
+    shared = {"FULL_DEVICE_NAME": "Intel", "GPU_DEVICE_TOTAL_MEM_SIZE": 10**9}
+    gpus = {"GPU.0": kinds.INTEGRATED, "GPU.1": kinds.DISCRETE}
+    core = SimpleNamespace(
+        available_devices=list(gpus), get_property=lambda gpu, name: shared.get(name, gpus[gpu])
+    )
+    monkeypatch.setattr(ov, "Core", lambda: core)
+    found = [(d.name, d.tier) for d in probe(tmp_path).devices if d.name.startswith("gpu")]
+    assert found == [("gpu:1", "opencl"), ("gpu:0", "opencl_integrated")]

@@ -80,13 +80,13 @@ def _gpus() -> list[Device]:
         kind, _, index = name.partition(".")
         if kind != "GPU" or "Intel" not in core.get_property(name, "FULL_DEVICE_NAME"):
             continue
-        memory = int(core.get_property(name, "GPU_DEVICE_TOTAL_MEM_SIZE"))
+        tier, memory = _GPU_TIER, int(core.get_property(name, "GPU_DEVICE_TOTAL_MEM_SIZE"))
         if core.get_property(name, "DEVICE_TYPE") == ov.properties.device.Type.INTEGRATED:
-            memory = min(memory, available_memory())
+            tier, memory = f"{tier}_integrated", min(memory, available_memory())
         devices += [
             Device(
                 name=f"{prefix}:{index or 0}",
-                tier=_GPU_TIER,
+                tier=tier,
                 score=0,  # chosen only by name, as this code has never run on a GPU
                 memory=memory,
                 formats=_FORMATS,
@@ -94,4 +94,5 @@ def _gpus() -> list[Device]:
             )
             for prefix in ("gpu", "xpu")  # OpenVINO's name for it, and vLLM's
         ]
-    return devices
+    # OpenVINO lists an integrated GPU first, and of equal scores the first is chosen.
+    return sorted(devices, key=lambda device: device.tier != _GPU_TIER)
