@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from torch import Tensor
 
 from treadle.backend import Weight, WeightLoader
@@ -15,6 +13,7 @@ from treadle.checkpoints.planning import checked, format_of
 from treadle.checkpoints.quantize import quantize
 from treadle.errors import TreadleError
 from treadle.models.layout import WeightSource
+from treadle.progress import progress_bar
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ def load_weights(
     # A weight is briefly held twice. The largest go first, while there is most room.
     order = sorted(sources, key=lambda name: not sources[name].is_vocabulary)
     loaded: dict[str, Any] = {}
-    with Progress(console=Console(stderr=True), redirect_stdout=False) as progress:
+    with progress_bar() as progress:
         bar = progress.add_task("Loading weights", total=sum(s.size for s in sources.values()))
         for name in order:
             source = sources[name]

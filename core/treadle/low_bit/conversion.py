@@ -18,11 +18,11 @@ from treadle.config import FORMATS, EngineConfig
 from treadle.errors import TreadleError
 from treadle.low_bit.calibration import calibrate
 from treadle.low_bit.passages import cut_passages, read_text
-from treadle.low_bit.progress import progress_bar
 from treadle.low_bit.stepping import quantized_formats
 from treadle.low_bit.writing import Item, check_output, write_folder
 from treadle.models.families import read_layout
 from treadle.models.layout import ModelLayout, WeightSource
+from treadle.progress import progress_bar
 from treadle.text.loading import open_tokenizer
 
 _log = logging.getLogger(__name__)

@@ -16,11 +16,11 @@ from treadle.engine.model import load_model
 from treadle.errors import TreadleError
 from treadle.low_bit.manifest import is_saved, read_manifest
 from treadle.low_bit.passages import cut_passages, read_text
-from treadle.low_bit.progress import progress_bar
 from treadle.low_bit.scoring import Quality, Tally
 from treadle.low_bit.stepping import Passage, quantized_formats, read_originals, stages, whole_batch
 from treadle.models.families import read_layout
 from treadle.models.layout import ModelLayout
+from treadle.progress import progress_bar
 from treadle.text.loading import open_tokenizer
 
 _PASSAGES_AT_ONCE = 16  # which share one reading of the original's weights
