@@ -44,7 +44,7 @@ def endless_model(tmp_path_factory):
 
 def test_a_wrong_model_is_one_line(tmp_path):
     assert "There is no folder" in failure_of(tmp_path / "absent")
-    assert "the hub did not supply it" in failure_of("nobody/nothing")
+    assert "Unset HF_HUB_OFFLINE" in failure_of("nobody/nothing")
     assert "config.json is missing" in failure_of(tmp_path)
     config = {"model_type": "mamba", "architectures": ["MambaForCausalLM"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -67,7 +67,7 @@ def test_a_wrong_flag_is_one_line(qwen):
 def test_help_lists_the_installed_backends_without_loading_them():
     command = [sys.executable, "-X", "importtime", *SERVE[1:], "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "auto|cpu_native|" in result.stdout
+    assert "what runs the model: cpu_native, " in result.stdout
     assert "torch" not in result.stderr
 
 
