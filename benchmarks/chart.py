@@ -1,4 +1,4 @@
-"""The performance page's chart: a panel for each model and format."""
+"""The performance page's chart: a panel for each record."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,5 +1,6 @@
-"""The result files: one for each model and format."""
+"""The result files: one for each CPU, model and format."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -53,18 +54,19 @@ class Record:
         return [m for m in self.measurements if (m.engine, m.result.workload) == (engine, workload)]
 
     def path(self, directory: Path) -> Path:
-        return directory / f"{self.model}-{self.format}.json"
+        machine = "-".join(re.findall(r"[a-z0-9]+", self.cpu.lower()))
+        return directory / machine / f"{self.model}-{self.format}.json"
 
     def resume(self, directory: Path) -> None:
-        """Start from the saved measurements, if they are of this CPU and thread count."""
+        """Start from the saved measurements, if they are of this thread count."""
         if self.path(directory).exists():
             saved = load(self.path(directory))
-            if (saved.cpu, saved.threads) == (self.cpu, self.threads):
+            if saved.threads == self.threads:
                 self.measurements = saved.measurements
                 self.empty_server_bytes = saved.empty_server_bytes
 
     def save(self, directory: Path) -> None:
-        directory.mkdir(parents=True, exist_ok=True)
+        self.path(directory).parent.mkdir(parents=True, exist_ok=True)
         partial = self.path(directory).with_suffix(".partial")
         partial.write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")
         partial.replace(self.path(directory))

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from itertools import groupby
 from pathlib import Path
 
 from benchmarks.chart import draw_chart
@@ -14,13 +15,15 @@ _PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
 
 def write_report(results: Path, page: Path) -> None:
-    records = [load(path) for format in FORMATS for path in results.glob(f"*-{format}.json")]
+    records = [load(path) for path in results.glob("*/*.json")]
     if not records:
         raise TreadleError(f"{results} holds no results: run benchmarks.compare first")
-    records.sort(key=lambda record: (FORMATS.index(record.format), MODELS.index(record.model)))
+    records.sort(key=lambda r: (r.cpu, FORMATS.index(r.format), MODELS.index(r.model)))
     text = replace_block(page.read_text(), "results", results_markdown(records))
     page.write_text(replace_block(text, "settings", settings_markdown(records)))
-    draw_chart(records, page.with_suffix(".svg"))
+    # Each machine's first record is the nearest that it has to the main model in sym_int4.
+    firsts = [next(group) for _, group in groupby(records, lambda record: record.cpu)]
+    draw_chart(firsts, page.with_suffix(".svg"))
 
 
 def replace_block(text: str, name: str, content: str) -> str:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 from benchmarks.records import (
     ALL_ENGINES,
@@ -34,7 +34,11 @@ _Row = Sequence[str]
 
 
 def results_markdown(records: Sequence[Record]) -> str:
-    return "\n\n".join(part for record in records for part in _section(record))
+    parts = []
+    for (cpu, threads), group in groupby(records, lambda record: (record.cpu, record.threads)):
+        parts.append(f"### {cpu}, {threads} threads")
+        parts += [part for record in group for part in _section(record)]
+    return "\n\n".join(parts)
 
 
 def settings_markdown(records: Sequence[Record]) -> str:
@@ -48,8 +52,7 @@ def settings_markdown(records: Sequence[Record]) -> str:
 
 
 def _section(record: Record) -> Iterator[str]:
-    yield f"### {record.model}, `{record.format}`"
-    yield f"{record.cpu}, {record.threads} threads. Rates are in tokens per second."
+    yield f"#### {record.model}, `{record.format}`"
     headings = ["Workload", *ENGINE_TITLES.values(), "Times llama-server", "Target"]
     rates = _table(headings, (_rate_row(record, target) for target in measured_targets(record)))
     yield rates

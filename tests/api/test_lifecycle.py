@@ -45,7 +45,7 @@ def endless_model(tmp_path_factory):
 def test_a_wrong_model_is_one_line(tmp_path):
     assert "There is no folder" in failure_of(tmp_path / "absent")
     assert "Unset HF_HUB_OFFLINE" in failure_of("nobody/nothing")
-    assert "config.json is missing" in failure_of(tmp_path)
+    assert "has no config.json" in failure_of(tmp_path)
     config = {"model_type": "mamba", "architectures": ["MambaForCausalLM"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert "MambaForCausalLM is not supported" in failure_of(tmp_path)

@@ -54,6 +54,10 @@ def test_a_later_run_replaces_only_what_it_measures_and_is_marked(tmp_path):
     assert "| 30.0 | 20.0 | - | 1.50† | 1.20, met |" in results_markdown([second])
     other_threads.resume(tmp_path)
     assert other_threads.measurements == []
+    replace(new_record(), cpu="another CPU").save(tmp_path)
+    again = new_record()
+    again.resume(tmp_path)
+    assert again.measurements == first.measurements
 
 
 def test_the_openvino_backend_is_held_against_genai():
@@ -79,8 +83,8 @@ def test_a_shared_file_from_another_machine_joins_the_page_with_its_memory(tmp_p
     page.write_text("".join(f"<!-- {n}:start --><!-- {n}:end -->" for n in ("results", "settings")))
     write_report(tmp_path, page)
     text = page.read_text()
-    assert "`sym_int4`\n\na CPU, 2 threads" in text
-    assert "`q4_k_m`\n\nanother CPU, 4 threads" in text
+    assert "### a CPU, 2 threads\n\n#### qwen2.5-1.5b, `sym_int4`" in text
+    assert "### another CPU, 4 threads\n\n#### qwen2.5-1.5b, `q4_k_m`" in text
     assert "| decode, one client | 12.0 | 10.0 | - | 1.20 | 1.00, met |" in text
     assert "| 1.30 times the file's weights; 0.70 GB empty | 1.25, **missed** |" in text
     assert "| llama-server's peak memory | 1.50 GB | - |" in text
@@ -100,7 +104,7 @@ def test_report_rewrites_only_its_blocks(tmp_path):
     page.write_text(page.read_text() + "<!-- settings:start --><!-- settings:end -->\nOutro\n")
     write_report(tmp_path, page)
     text = page.read_text()
-    assert text.startswith("Intro\n<!-- results:start -->\n\n### qwen2.5-1.5b")
+    assert text.startswith("Intro\n<!-- results:start -->\n\n### a CPU, 2 threads")
     assert text.endswith("| llama-server | 1.0 | `-x` | decode |\n\n<!-- settings:end -->\nOutro\n")
     assert "stale" not in text
     assert "30.0 (1.50x)" in page.with_suffix(".svg").read_text()
