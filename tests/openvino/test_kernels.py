@@ -19,8 +19,8 @@ def pair():
 
 # Bits in OpenVINO's kernel for each value: of its code, and of its share of scales and offsets.
 BITS = {
-    **{"sym_int4": 5, "asym_int4": 5.5, "q4_k": 5.375, "fp16": 16, "bf16": 16, "fp32": 32},
-    **{"nf4": 9, "sym_int5": 9, "asym_int5": 9.5, "sym_int8": 9, "q5_k": 9.375, "q6_k": 10},
+    **{"sym_int4": 5, "asym_int4": 6, "q4_k": 6, "fp16": 16, "bf16": 16, "fp32": 32},
+    **{"nf4": 9, "sym_int5": 9, "asym_int5": 10, "sym_int8": 9, "q5_k": 10, "q6_k": 10},
     **{"fp8_e5m2": 16, "fp8_e4m3": 16},
 }
 

@@ -54,10 +54,10 @@ def linear(x: Node, weight: PackedWeight, bias: Tensor | None = None) -> Node:
         product = reshape_rows(scaled, rows).get_node()
     if bias is not None:
         product = ops.add(product, bias.numpy()[None])
-    if weight.offsets:
+    if weight.centres:
         # OpenVINO's own zero point is offset / scale, which is inexact, or has no value at all.
-        sums = ops.reduce_sum(reshape_rows(x, weight.offsets.columns, weight.group), [2])
-        product = ops.add(product, linear(sums.output(0), weight.offsets))
+        sums = ops.reduce_sum(reshape_rows(x, weight.centres.columns, weight.group), [2])
+        product = ops.add(product, linear(sums.output(0), weight.centres))
     return product.output(0)
 
 

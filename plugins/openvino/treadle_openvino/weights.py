@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from treadle.backend import UNIT_SIZE, WEIGHT_FORMATS, Weight
+from treadle.backend import WEIGHT_FORMATS, Weight
 
 _ELEMENT_TYPES = {
     torch.int8: "i8",
@@ -24,9 +24,10 @@ def element_type(tensor: Tensor) -> str:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class PackedWeight:
-    """value = code * scale + offset, with rows padded to whole groups.
+    """value = (code + middle) * scale + offset, with rows padded to whole groups.
 
-    A byte of `i4` or `u4` holds two codes, the first in its low half.
+    A byte of `i4` holds two codes, the first in its low half. Codes lie around zero, because where
+    OpenVINO rounds activations to int8, each one's error is multiplied by its code.
     """
 
     code_type: str
@@ -34,7 +35,9 @@ class PackedWeight:
     group: int  # the columns that share a scale and an offset
     codes: Tensor
     scales: Tensor | None = None
-    offsets: "PackedWeight | None" = None  # a matrix of its own, [rows, groups]
+    middle: int = 0
+    offsets: Tensor | None = None  # for `rows`, which is exact to the bit
+    centres: "PackedWeight | None" = None  # for matmuls: middle * scale + offset, [rows, groups]
     matmul_request: Any = None  # compiled by the first eager matmul, and freed with the weight
 
     @property
@@ -50,19 +53,18 @@ class PackedWeight:
         yield self.codes
         if self.scales is not None:
             yield self.scales
-        if self.offsets:
-            yield from self.offsets.tensors()
+        if self.centres:
+            yield from self.centres.tensors()
 
     def rows(self, indexes: Tensor) -> Tensor:
         codes = self.codes[indexes]
-        if self.code_type in ("i4", "u4"):
+        if self.code_type == "i4":
             codes = torch.stack([codes << 4, codes], dim=2).flatten(1) >> 4  # keeps the sign
-            codes = codes & 15 if self.code_type == "u4" else codes
         groups = torch.unflatten(codes.float(), 1, (-1, self.group))
         if self.scales is not None:
-            groups = groups * self.scales[indexes, :, None]
-        if self.offsets:
-            groups = groups + self.offsets.rows(indexes)[:, :, None]
+            groups = (groups + self.middle) * self.scales[indexes, :, None]
+        if self.offsets is not None:
+            groups = groups + self.offsets[indexes, :, None]
         return groups.flatten(1)[:, : self.columns].contiguous()
 
 
@@ -73,6 +75,8 @@ class PackedWeights:
     def load(self, weight: Weight) -> PackedWeight:
         format, codes, columns = WEIGHT_FORMATS[weight.format], weight.codes, weight.shape[1]
         group = format.group or columns
+        if middle := 0 if weight.offsets is None else 2 ** (format.bits - 1):
+            codes = codes - middle
         if columns % group:
             codes = functional.pad(codes, (0, -columns % group))
         # OpenVINO's kernels read no fp8 and no codes of five or six bits, and its NormalFloat has
@@ -84,15 +88,15 @@ class PackedWeights:
             codes = torch.from_numpy(codes.new_tensor(format.table).numpy()[codes.numpy()])
         elif format.bits == 4:
             codes = (codes[:, 0::2] & 15) | (codes[:, 1::2] << 4)
-            code_type = "i4" if format.least else "u4"
+            code_type = "i4"
         # Only float32 holds a scale times its unit exactly.
         scales = weight.group_scales() if format.has_units else weight.scales
         packed = self._pack(code_type, columns, group, codes, scales)
-        if (offsets := weight.offsets) is not None:
+        if (offsets := weight.group_offsets()) is not None and scales is not None:
+            packed.middle, packed.offsets = middle, self.store(offsets.contiguous())
             count = offsets.shape[1]
-            each = UNIT_SIZE // group if format.has_units else count
-            packed.offsets = self._pack(
-                element_type(offsets), count, each, offsets, weight.offset_units
+            packed.centres = self._pack(
+                "f32", count, count, offsets + middle * scales.float(), None
             )
         return packed
 
