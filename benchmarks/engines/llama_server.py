@@ -18,10 +18,10 @@ from treadle_api.bench.workloads import WARM_UP, Workload
 
 # No prompt recurs, so saving or matching old ones would only cost it time.
 _COMMON_FLAGS = "--cache-ram 0 --no-cache-prompt"
-# Found by trial on AVX2.
+# Found by trial on AVX2 and AVX-512.
 _BEST_FLAGS = {
     "decode": ["-np 1 -c 512 -fa on"],
-    "prefill": ["-np 1 -c 1024 -fa on"],
+    "prefill": ["-np 1 -c 1024 -fa on", "-np 1 -c 1024 -fa on -ub 128"],
     # In a unified cache every client attends over the others' masked cells too.
     "batch": ["-np 16 -c 4096 -no-kvu -fa on"],
     # 8-bit keys are less precise than Treadle's 16, but they are its fastest after a long prompt.

@@ -90,4 +90,16 @@ Features detect_features() { return {}; }
 
 #endif
 
+bool prefers_one_stream() {
+#if defined(__x86_64__)
+  constexpr unsigned kZen5 = 26;
+  unsigned eax, vendor, ebx, ecx, edx;
+  __cpuid(0, eax, vendor, ecx, edx);
+  __cpuid(1, eax, ebx, ecx, edx);
+  return vendor == signature_AMD_ebx && (eax >> 8 & 0xf) + (eax >> 20 & 0xff) >= kZen5;
+#else
+  return false;
+#endif
+}
+
 }  // namespace treadle

@@ -13,4 +13,7 @@ using Features = std::set<std::string>;
 
 Features detect_features();
 
+// Whether a core draws more from memory as one sequential stream than as two. Zen 5 does.
+bool prefers_one_stream();
+
 }  // namespace treadle

@@ -6,6 +6,12 @@
 
 namespace treadle {
 
+struct Panel {
+  const void* data;
+  int blocks;
+  bool as_one_stream;  // how to prefetch it when memory is the limit
+};
+
 // Activations are prepared once, as [tile of tokens][group][token in tile].
 struct MatmulKernel {
   int tile_tokens;
@@ -13,7 +19,7 @@ struct MatmulKernel {
   // Converts consecutive groups of one token. `tile` is where the first of them starts.
   void (*prepare)(const float* x, int groups, void* tile, int token);
   // Sets out[tokens][kPanelRows], which is aligned and has room for whole tiles.
-  void (*multiply)(const void* panel, int blocks, const void* prepared, int tokens, float* out);
+  void (*multiply)(const Panel&, const void* prepared, int tokens, float* out);
 };
 
 // By format. A tier that builds on another leaves empty the ones that it does no better.

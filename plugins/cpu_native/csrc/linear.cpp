@@ -80,8 +80,8 @@ class Linear {
   }
 
   void product(int panel, int first_token, int tokens, float* sums) const {
-    kernel_.multiply(weight_.panel(panel), weight_.blocks, prepared_ + first_token * token_bytes_,
-                     tokens, sums);
+    kernel_.multiply({weight_.panel(panel), weight_.blocks, runtime_.one_stream},
+                     prepared_ + first_token * token_bytes_, tokens, sums);
     for (int run = 0; outliers_ && run < runs_; run++) {
       const auto* blocks = reinterpret_cast<Int8Block*>(weight_.panel(panel)) + run * kRunGroups;
       for (int t = 0; t < tokens; t++) {

@@ -16,6 +16,7 @@ struct Runtime {
   Runtime(const std::string& tier, int threads) : kernels(usable_kernels(tier)), pool(threads) {}
 
   const KernelTable kernels;
+  const bool one_stream = prefers_one_stream();
   ThreadPool pool;
   Arena weights;
   Scratch scratch;  // holds nothing from one op to the next

@@ -94,13 +94,13 @@ void convert_activations(const float* x, int groups, void* tile, int token) {
 }
 
 template <class Block, class Group, class Tile>
-void multiply_dense(const void* panel, int groups, const void* prepared, int tokens, float* out) {
+void multiply_dense(const Panel& panel, const void* prepared, int tokens, float* out) {
   __builtin_memset(out, 0, tokens * kPanelRows * sizeof(float));
-  for_each_chunk<12288 / sizeof(Block)>(
-      static_cast<const Block*>(panel), groups, (tokens + Tile::kTokens - 1) / Tile::kTokens,
+  for_each_chunk<12288 / sizeof(Block), Block>(
+      panel, (tokens + Tile::kTokens - 1) / Tile::kTokens,
       [&](const Block* blocks, int first, int count, Prefetcher& prefetcher) TREADLE_LAMBDA {
         const auto* x = static_cast<const Group*>(prepared) + first * Tile::kTokens;
-        for_each_token_tile<Tile>(blocks, count, x, groups, tokens, out, prefetcher);
+        for_each_token_tile<Tile>(blocks, count, x, panel.blocks, tokens, out, prefetcher);
       });
 }
 

@@ -7,8 +7,8 @@
 namespace treadle {
 namespace {
 
-// A core draws more from memory as two sequential streams than as one. This maps a window's lines,
-// in order, onto the two halves of the next window, in turn.
+// Most cores draw more from memory as two sequential streams than as one. This maps a window's
+// lines, in order, onto the two halves of the next window, in turn.
 TREADLE_INLINE uintptr_t in_two_streams(uintptr_t address) {
   constexpr uintptr_t kWindow = 32 << 10;
   const uintptr_t line = address % kWindow / kCacheLine;
@@ -19,11 +19,11 @@ TREADLE_INLINE uintptr_t in_two_streams(uintptr_t address) {
 struct Prefetcher {
   uintptr_t next, end;
   int bytes_per_step;
-  bool bound_by_memory;
+  bool two_streams;
 
   TREADLE_INLINE void step() {
     const uintptr_t stop = lesser(next + bytes_per_step, end);
-    if (bound_by_memory) {
+    if (two_streams) {
       for (; next < stop; next += kCacheLine) {
         __builtin_prefetch(reinterpret_cast<char*>(in_two_streams(next)), 0, 2);
       }
@@ -35,17 +35,20 @@ struct Prefetcher {
 // Calls body(blocks, first_block, count, prefetcher) for each chunk. The body makes about `passes`
 // passes over the chunk, and steps the prefetcher once for each group of each pass.
 template <int ChunkBlocks, class Block, class Body>
-TREADLE_INLINE void for_each_chunk(const Block* panel, int blocks, int passes, Body body) {
+TREADLE_INLINE void for_each_chunk(const Panel& panel, int passes, Body body) {
+  const auto* blocks = static_cast<const Block*>(panel.data);
   constexpr int kLines = sizeof(Block) / kCacheLine;
   const int steps = passes * Block::kGroups;
-  const size_t distance = passes == 1 ? 0 : ChunkBlocks * sizeof(Block);
-  for (int first = 0; first < blocks; first += ChunkBlocks) {
-    const int count = lesser(ChunkBlocks, blocks - first);
+  // With a single pass, memory is the limit.
+  const bool two_streams = passes == 1 && !panel.as_one_stream;
+  const size_t distance = passes > 1 ? ChunkBlocks * sizeof(Block) : two_streams ? 0 : 4 << 10;
+  for (int first = 0; first < panel.blocks; first += ChunkBlocks) {
+    const int count = lesser(ChunkBlocks, panel.blocks - first);
     // Panels lie end to end, so past this one is the one that this thread is likely to take next.
-    const uintptr_t ahead = uintptr_t(panel + first) + distance;
+    const uintptr_t ahead = uintptr_t(blocks + first) + distance;
     Prefetcher prefetcher{ahead, ahead + count * sizeof(Block),
-                          (kLines + steps - 1) / steps * kCacheLine, passes == 1};
-    body(panel + first, first, count, prefetcher);
+                          (kLines + steps - 1) / steps * kCacheLine, two_streams};
+    body(blocks + first, first, count, prefetcher);
   }
 }
 

@@ -85,14 +85,13 @@ struct QuantizedTile {
 // For more than a few tokens, or for sym_int4 more than `Int4Tokens`, short codes are unpacked once
 // instead of in every tile.
 template <class S, class Block, class Tile, int Int4Tokens>
-void multiply_quantized(const void* panel, int blocks, const void* prepared, int tokens,
-                        float* out) {
+void multiply_quantized(const Panel& panel, const void* prepared, int tokens, float* out) {
   constexpr int kChunk = 512 / Block::kColumns;
   const int passes = (tokens * (kPanelRows / S::kLanes) + S::kIntSums - 1) / S::kIntSums;
-  const int groups = blocks * Block::kGroups;
+  const int groups = panel.blocks * Block::kGroups;
   __builtin_memset(out, 0, tokens * kPanelRows * sizeof(float));
-  for_each_chunk<kChunk>(
-      static_cast<const Block*>(panel), blocks, passes,
+  for_each_chunk<kChunk, Block>(
+      panel, passes,
       [&](const Block* chunk, int first, int count, Prefetcher& prefetcher) TREADLE_LAMBDA {
         const auto* x =
             static_cast<const GroupFor<Block>*>(prepared) + first * Block::kGroups * Tile::kTokens;

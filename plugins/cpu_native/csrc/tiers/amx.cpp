@@ -138,9 +138,9 @@ struct Bf16Tile {
 
 // Other libraries on this thread may set the tiles too, so each call sets and releases them.
 template <auto Multiply, const TileConfig& Config, int FromTokens>
-void with_tiles(const void* panel, int blocks, const void* prepared, int tokens, float* out) {
+void with_tiles(const Panel& panel, const void* prepared, int tokens, float* out) {
   if (tokens >= FromTokens) _tile_loadconfig(&Config);
-  Multiply(panel, blocks, prepared, tokens, out);
+  Multiply(panel, prepared, tokens, out);
   if (tokens >= FromTokens) _tile_release();
 }
 

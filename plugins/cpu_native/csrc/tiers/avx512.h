@@ -43,6 +43,9 @@ struct Avx512 : Generic<16> {
 };
 
 struct Avx512Vnni : Avx512 {
+  // Small enough that a tile's float totals stay in registers beside its integer sums.
+  static constexpr int kIntTokens = 6, kIntSums = 12;
+
   template <bool Wide>
   static TREADLE_INLINE Ints dot(Ints sums, Ints codes, Ints x) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));
