@@ -1,0 +1,39 @@
+"""The time from starting a server on a saved low-bit folder until it is healthy."""
+
+import argparse
+import statistics
+import time
+from functools import partial
+from pathlib import Path
+
+from benchmarks.cache import add_work_dir_argument, cached
+from benchmarks.checkpoints import checkpoint
+from benchmarks.machine import cpu_name
+from benchmarks.models import MAIN_MODEL, MODELS
+from treadle.config import EngineConfig
+from treadle.low_bit.conversion import save_quantized
+from treadle_api.bench.command import positive
+from treadle_api.bench.server import running_server, treadle_command
+
+
+def _seconds_until_healthy(folder: Path) -> float:
+    start = time.perf_counter()
+    with running_server(treadle_command(str(folder), [])):
+        return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default=MAIN_MODEL)
+    parser.add_argument("--rounds", type=positive, default=5)
+    add_work_dir_argument(parser)
+    args = parser.parse_args()
+    source = checkpoint(args.model, args.work_dir)
+    config = EngineConfig(model=str(source), load_in_low_bit="sym_int4")
+    folder = cached(Path(f"{source}-saved"), partial(save_quantized, config))
+    times = [_seconds_until_healthy(folder) for _ in range(args.rounds)]
+    print(f"{cpu_name()}: median {statistics.median(times):.1f} s, slowest {max(times):.1f} s")
+
+
+if __name__ == "__main__":
+    main()
