@@ -13,6 +13,7 @@ from tests.support.weight_files import assert_same_logprobs, random_model
 from treadle import TreadleError
 from treadle.checkpoints.finding import find_model
 from treadle.checkpoints.opening import open_checkpoint
+from treadle.checkpoints.planning import warn_of_unused
 from treadle.config import EngineConfig
 from treadle.models.families import read_layout
 from treadle.text.defaults import Defaults, read_defaults
@@ -159,3 +160,46 @@ def test_the_tokenizer_may_come_from_another_folder(copy, qwen):
     with pytest.raises(TreadleError, match="--tokenizer"):
         opened(copy)
     assert opened(copy, tokenizer=str(qwen)).encode_chat(CHAT) == opened(qwen).encode_chat(CHAT)
+
+
+def test_a_tied_embedding_saved_under_the_heads_name(tmp_path):
+    (model := random_model("llama", tie_word_embeddings=True)).save_pretrained(tmp_path)
+    safetensors.torch.save_model(model, tmp_path / "model.safetensors")
+    assert "model.embed_tokens.weight" not in open_checkpoint(tmp_path).names
+    assert_same_logprobs(tmp_path, model, load_in_low_bit="fp32")
+
+
+def test_added_rope_scaling_keeps_the_saved_theta(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    model = random_model("qwen2", rope_parameters={**yarn, "rope_theta": 1e6})
+    model.save_pretrained(tmp_path)
+    saved = {"rope_type": "default", "rope_theta": 1e6}
+    yarn["type"] = yarn.pop("rope_type")
+    models.edit_json(tmp_path / "config.json", rope_parameters=saved, rope_scaling=yarn)
+    assert_same_logprobs(tmp_path, model, load_in_low_bit="fp32")
+
+
+@pytest.mark.parametrize(
+    ("edit", "unused"),
+    [({}, None), ({"attention_bias": False}, "k_proj.bias"), ({"num_hidden_layers": 1}, "s.1.")],
+)
+def test_tensors_that_the_config_leaves_out_are_named(tmp_path, caplog, edit, unused):
+    random_model("llama", attention_bias=True).save_pretrained(tmp_path)
+    models.edit_json(tmp_path / "config.json", **edit)
+    checkpoint = open_checkpoint(tmp_path)
+    warn_of_unused(checkpoint, read_layout(tmp_path, checkpoint.names))
+    assert unused in caplog.text if unused else not caplog.text
+
+
+def test_shards_beside_a_whole_file_are_named(copy, caplog):
+    opened(copy)
+    assert not caplog.text
+    (copy / "model-00001-of-00002.safetensors").touch()
+    opened(copy)
+    assert "not model-00001-of-00002.safetensors" in caplog.text
+
+
+def test_a_named_template_from_a_windows_editor(copy):
+    (more := copy / "additional_chat_templates").mkdir()
+    (more / "tool_use.jinja").write_text("X{{ tools }}", encoding="utf-8-sig")
+    assert opened(copy).render_chat(CHAT, tools=[]) == "X[]"

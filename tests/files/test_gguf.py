@@ -219,3 +219,24 @@ def test_a_cut_off_file_is_named(mixed, tmp_path, kept):
     (path := tmp_path / "cut.gguf").write_bytes(mixed[0].read_bytes()[:kept])
     with pytest.raises(TreadleError, match=r"cut\.gguf cannot be read .* download it again"):
         found(path)
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+def test_a_chat_has_one_start_token_and_named_templates_are_kept(tmp_path, start):
+    extra = {
+        "tokenizer.ggml.bos_token_id": 256,
+        "tokenizer.ggml.add_bos_token": True,
+        "tokenizer.chat_template": start + "a",
+        "tokenizer.chat_template.tool_use": "b",
+    }
+    save_gguf(tmp_path / "a.gguf", random_model("llama"), "llama", extra=extra)
+    (tmp_path / "training_args.bin").touch()
+    tokenizer, chat = open_tokenizer(*found(tmp_path)), [{"role": "user", "content": ""}]
+    assert tokenizer.encode_chat(chat) == tokenizer.encode("a") == [256, 64]
+    assert tokenizer.render_chat(chat, tools=[]).endswith("b")
+
+
+def test_a_window_that_would_not_be_applied_is_refused(tmp_path):
+    model = random_model("qwen2", use_sliding_window=True, sliding_window=8, max_window_layers=0)
+    with pytest.raises(TreadleError, match=r"attention\.sliding_window"):
+        found(save_gguf(tmp_path / "a.gguf", model, "qwen2"))

@@ -40,7 +40,7 @@ def find_model(config: EngineConfig) -> Path:
         return _gguf_model(config, path)
     place, wanted = _locate(config.model, config.revision, config.download_dir)
     only_gguf = any(name.endswith(".gguf") for name in place.files) and not any(
-        name.endswith((".safetensors", ".bin")) for name in place.files
+        name.endswith(".safetensors") or name.startswith("pytorch_model") for name in place.files
     )
     if wanted or only_gguf or config.load_format == "gguf":
         _check_gguf_is_wanted(config)

@@ -51,8 +51,8 @@ def read_config(folder: Path) -> Any:
 
 def _typed(settings: dict[str, Any], kind: Any) -> dict[str, Any]:
     """transformers refuses 64.0 for a count and 30 for a float, which JSON does not tell apart."""
-    typed = dict(settings)
-    for name, value in settings.items():
+    typed = _with_one_rotary(settings)
+    for name, value in typed.items():
         field = getattr(kind, "__dataclass_fields__", {}).get(name)
         if isinstance(value, dict) and name in kind.sub_configs:
             typed[name] = _typed(value, kind.sub_configs[name])
@@ -61,3 +61,14 @@ def _typed(settings: dict[str, Any], kind: Any) -> dict[str, Any]:
         else:
             typed[name] = whole_numbers(value)
     return typed
+
+
+def _with_one_rotary(settings: dict[str, Any]) -> dict[str, Any]:
+    """Model cards say to add rope_scaling, for which transformers drops all of rope_parameters."""
+    added, saved = settings.get("rope_scaling"), settings.get("rope_parameters")
+    if not added or not saved or added == saved:
+        return dict(settings)
+    if any(isinstance(value, dict) for value in saved.values()):
+        raise ValueError("it has both rope_scaling and rope_parameters for each type of layer")
+    kept = {key: saved[key] for key in ("rope_theta", "partial_rotary_factor") if key in saved}
+    return settings | {"rope_scaling": None, "rope_parameters": kept | added}

@@ -1,5 +1,6 @@
 """Chooses the reader for a model's weights."""
 
+import glob
 import logging
 import os
 from pathlib import Path
@@ -40,6 +41,8 @@ def open_checkpoint(folder: Path, load_format: str = "auto") -> Checkpoint:
 def _tensor_files(folder: Path, load_format: str) -> TensorFiles:
     present = [path.name for path in folder.iterdir()]
     paths = [folder / name for name in weight_names(folder, present, load_format)]
+    if shards := sorted(folder.glob(f"{glob.escape(paths[0].stem)}-*-of-*{paths[0].suffix}")):
+        _log.warning("Using %s and not %s beside it. Remove the older.", paths[0], shards[0].name)
     if paths[0].suffix == ".safetensors":
         return SafetensorsFiles(paths)
     return PytorchFiles(paths, is_tied=read_config(folder).tie_word_embeddings)

@@ -1,14 +1,19 @@
 """Which format each weight is loaded in, and what follows for its size and for the program."""
 
+import logging
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 
-from treadle.backend import WEIGHT_FORMATS, Concat, Linear, Op, Program, Reorder
+from treadle.backend import WEIGHT_FORMATS, Concat, Linear, Op, Program, Reorder, Weight
 from treadle.checkpoints.checkpoint import Checkpoint, Stored
 from treadle.errors import TreadleError
 from treadle.models.layout import ModelLayout, WeightSource
+
+_log = logging.getLogger(__name__)
+_IN_A_LAYER = re.compile(r"(.*?\.)\d+\..*\.(weight|bias)")
 
 
 def default_format(asked: str) -> str:
@@ -52,6 +57,27 @@ def checked(checkpoint: Checkpoint, source: WeightSource, name: str) -> Stored:
             f"{list(shape)}. {remedy}"
         )
     return stored
+
+
+def warn_of_unused(checkpoint: Checkpoint, layout: ModelLayout) -> None:
+    """Layers or biases that the config leaves out usually mean that it is another model's."""
+    used = {name for source in layout.weights.values() for name in source.parts}
+    stacks = {match[1] for match in map(_IN_A_LAYER.fullmatch, used) if match}
+
+    def matters(name: str) -> bool:
+        match = _IN_A_LAYER.fullmatch(name)
+        if not match or match[1] not in stacks or name.endswith(".attn.bias"):  # GPT-2's mask
+            return False
+        # Some GPTQ tools give every matrix a bias of zeros.
+        runs = checkpoint.read(name)
+        return match[2] == "weight" or any(isinstance(run, Weight) or run.any() for run in runs)
+
+    if unused := sorted(filter(matters, set(checkpoint.names) - used)):
+        _log.warning(
+            "config.json leaves %d of the layers' tensors unused, such as %s. "
+            "Check that it and the weights belong together.",
+            *(len(unused), unused[0]),
+        )
 
 
 def separate_unlike_parts(checkpoint: Checkpoint, layout: ModelLayout, asked: str) -> ModelLayout:

@@ -9,7 +9,7 @@ from typing import Any
 from treadle.backend import CacheSpec, Device, Step
 from treadle.checkpoints.loading import load_weights
 from treadle.checkpoints.opening import open_checkpoint
-from treadle.checkpoints.planning import bytes_by_format, separate_unlike_parts
+from treadle.checkpoints.planning import bytes_by_format, separate_unlike_parts, warn_of_unused
 from treadle.config import EngineConfig, format_size
 from treadle.engine.cache_size import check_weights_fit, plan_cache
 from treadle.engine.messages import Limits
@@ -40,6 +40,7 @@ def load_model(config: EngineConfig, folder: Path, memory: int | None = None) ->
     """`memory` is this engine's share, where several divide the machine."""
     checkpoint = open_checkpoint(folder, config.load_format)
     layout = read_layout(folder, checkpoint.names, config.max_model_len)
+    warn_of_unused(checkpoint, layout)
     layout = separate_unlike_parts(checkpoint, layout, config.load_in_low_bit)
     sizes_as = partial(bytes_by_format, checkpoint, layout.weights)
     sizes = sizes_as(config.load_in_low_bit)

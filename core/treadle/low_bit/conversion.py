@@ -14,6 +14,7 @@ from treadle.checkpoints.checkpoint import Checkpoint
 from treadle.checkpoints.finding import find_model
 from treadle.checkpoints.loading import read_weight
 from treadle.checkpoints.opening import open_checkpoint
+from treadle.checkpoints.planning import warn_of_unused
 from treadle.config import FORMATS, EngineConfig
 from treadle.errors import TreadleError
 from treadle.low_bit.calibration import calibrate
@@ -50,6 +51,7 @@ def save_quantized(
     tokenizer = open_tokenizer(config, folder)  # even with no text: the result must be servable
     checkpoint = open_checkpoint(folder, config.load_format)
     layout = read_layout(folder, checkpoint.names)
+    warn_of_unused(checkpoint, layout)
     if (present := quantized_formats(checkpoint, layout)) and asked != "auto":
         raise TreadleError(
             f"{config.model} is already quantized ({', '.join(sorted(present))}). Give the "

@@ -42,9 +42,16 @@ def read_layout(
         path = folder / "config.json"
         raise TreadleError(f"{path} is not valid ({describe(error)}). Correct it.") from error
     found = decoder.names.as_in(tensor_names)
+    embedding, head = f"{found.prefix}{found.embedding}.weight", f"{found.head}.weight"
     # A fine-tune may keep the flag and still have trained and saved a head of its own.
-    is_tied = whole.tie_word_embeddings and f"{found.head}.weight" not in tensor_names
-    return lay_out(replace(decoder, names=found, tied_head=is_tied))
+    has_both = embedding in tensor_names and head in tensor_names
+    is_tied = whole.tie_word_embeddings and not has_both
+    layout = lay_out(replace(decoder, names=found, tied_head=is_tied))
+    if is_tied and head in tensor_names:  # of the tensor's two names, only this one was saved
+        source = layout.weights[embedding]
+        renamed = replace(source, parts={head: source.parts[embedding]})
+        return replace(layout, weights={**layout.weights, embedding: renamed})
+    return layout
 
 
 def _llama(config: Any, max_model_len: int | None) -> Decoder:

@@ -78,17 +78,18 @@ def _load(folder: Path, settings: Any) -> Any:
 def _as_plain_utf8(folder: Path) -> Iterator[Path]:
     """The folder, or a copy without the byte order marks that transformers fails on or keeps."""
     paths = [folder / name for name in _TEXT_FILES if (folder / name).is_file()]
+    paths += folder.glob("additional_chat_templates/*.jinja")
     texts = {path: read_text(path).encode() for path in paths}
-    changed = {path.name: text for path, text in texts.items() if text != path.read_bytes()}
-    if not changed:
+    if all(text == path.read_bytes() for path, text in texts.items()):
         yield folder
         return
     with tempfile.TemporaryDirectory() as name:
+        for path, text in texts.items():
+            (copy := name / path.relative_to(folder)).parent.mkdir(exist_ok=True)
+            copy.write_bytes(text)
         for path in folder.iterdir():
-            if path.name in changed:
-                Path(name, path.name).write_bytes(changed[path.name])
-            else:
-                Path(name, path.name).symlink_to(path.absolute())
+            if not (link := Path(name, path.name)).exists():
+                link.symlink_to(path.absolute())
         yield Path(name)
 
 
@@ -118,7 +119,8 @@ def _kept_apart(folder: Path) -> Any:
         return read_text(path)
     paths = (folder / name for name in ("chat_template.json", "tokenizer_config.json"))
     templates = (read_json(path).get("chat_template") for path in paths if path.exists())
-    return next((template for template in templates if isinstance(template, str)), None)
+    found = next(filter(None, templates), None)
+    return {each["name"]: each["template"] for each in found} if isinstance(found, list) else found
 
 
 def _plain(loaded: Any) -> str:

@@ -50,6 +50,8 @@ def model_config(header: Header) -> dict[str, Any]:
         config |= {"sliding_window": window, "original_max_position_embeddings": original}
     elif architecture in _GEMMA_27B_LAYERS:
         config |= _gemma(architecture, keys, config)
+    if window and window < keys["context_length"] and "sliding_window" not in config:
+        raise _unsupported(header, "attention.sliding_window")
     return config
 
 

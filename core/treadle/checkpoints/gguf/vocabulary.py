@@ -47,6 +47,7 @@ _TURN_ENDS = frozenset({"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<e
 _ENDS = _TURN_ENDS | {"<|end_of_text|>", "<|endoftext|>", "<eos>", "</s>"}
 # Files of fine-tunes often mark these as text. "</s>" is not among them: to Gemma, it is HTML.
 _ALWAYS_CONTROL = _TURN_ENDS | {"<|im_start|>", "<start_of_turn>", "<|endoftext|>"}
+_TEMPLATE = "tokenizer.chat_template"
 _SPACE = "▁"
 _SENTENCE_PIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
@@ -78,7 +79,7 @@ class Vocabulary:
         ids = {f"{ours}_token": self._id(theirs) for ours, theirs in roles.items()}
         return {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "chat_template": self._metadata.get("tokenizer.chat_template"),
+            "chat_template": self._chat_templates(),
             # transformers makes each of these special, which would hide an ordinary word.
             **{
                 name: self._tokens[i]
@@ -96,18 +97,36 @@ class Vocabulary:
         else:
             raise TreadleError(
                 f"The tokenizer of {self._path} ({kind}, with the pre-tokenizer {split}) is not "
-                "supported. Give --tokenizer the original model's name or folder."
+                "supported. Serve it with --tokenizer and the original model's name or folder."
             )
         tokenizer.add_tokens(self._added_tokens())
-        first = self._id("bos")
-        if first is not None and self._get(
-            "add_bos_token", kind == "llama" or split in _WHOLE_WORDS
-        ):
+        if (first := self._start_token()) is not None:
             start = {"id": "start", "ids": [first], "tokens": [self._tokens[first]]}
             tokenizer.post_processor = processors.TemplateProcessing(
                 single="start $A", pair="start $A $B", special_tokens=[start]
             )
         return tokenizer
+
+    def _start_token(self) -> int | None:
+        usual = self._get("model") == "llama" or self._get("pre") in _WHOLE_WORDS
+        return self._id("bos") if self._get("add_bos_token", usual) else None
+
+    def _chat_templates(self) -> str | list[dict[str, str]] | None:
+        named = {
+            key.removeprefix(_TEMPLATE).removeprefix(".") or "default": self._with_start(text)
+            for key, text in self._metadata.items()
+            if text and (key == _TEMPLATE or key.startswith(_TEMPLATE + "."))
+        }
+        if named.keys() <= {"default"}:
+            return named.get("default")
+        return [{"name": name, "template": text} for name, text in named.items()]
+
+    def _with_start(self, template: str) -> str:
+        """llama.cpp adds the start token to a chat too, so some files' templates leave it out."""
+        first = self._start_token()
+        if first is None or "bos_token" in template or self._tokens[first] in template:
+            return template
+        return "{{ bos_token }}" + template
 
     def _byte_level(self, split: str) -> Tokenizer:
         merges = [tuple(merge.split(" ")) for merge in self._metadata["tokenizer.ggml.merges"]]
