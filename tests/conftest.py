@@ -1,4 +1,5 @@
 import importlib.util
+import signal
 import sys
 
 import pytest
@@ -13,6 +14,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background jobs ignore Ctrl-C, and so would the programs that tests send it to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     settings.register_profile("treadle", derandomize=True, deadline=None, database=None)
     settings.load_profile("treadle")
     if path := config.getoption("--native-module"):

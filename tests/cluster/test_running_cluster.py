@@ -17,7 +17,9 @@ from treadle_api.cluster.local_ray import NO_HTTP
 
 LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 LOCAL |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a-token-for-this-test", **NO_HTTP}
-LOCAL["no_proxy"] = "127.0.0.1"
+# The last two let Ray's proxy start on a busy machine.
+LOCAL |= {"no_proxy": "127.0.0.1", "RAY_worker_niceness": "0"}
+LOCAL["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "60"
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,8 @@ from treadle_api.cluster.replica import OwnMachine, Replica
 from treadle_api.settings import ServerSettings
 
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}
-# Calls for a replica's status, which must get through when it is full.
-_SPARE_CALLS = 16
+# For the last request that is let in, and for status calls, which must get through to a full one.
+_SPARE_CALLS = 2048
 
 
 class PreferredFirst(RequestRouter):  # type: ignore[misc]
@@ -55,9 +55,8 @@ def bind_replicas(
     deployment = serve.deployment(
         Replica,
         name="engine",
-        # The queue is the engine's, and its limit is the server's.
-        max_ongoing_requests=most * config.max_num_seqs
-        + settings.max_queued_requests
+        # The queue is the engine's, and its limit is the server's. One replica may get it all.
+        max_ongoing_requests=most * (config.max_num_seqs + settings.max_queued_requests)
         + _SPARE_CALLS,
         request_router_config=RequestRouterConfig(request_router_class=PreferredFirst),
         graceful_shutdown_timeout_s=settings.shutdown_timeout,

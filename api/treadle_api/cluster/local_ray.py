@@ -23,6 +23,7 @@ def keep_ray_local() -> None:
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system: the node's address is loopback
         RAY_AUTH_MODE="token",  # or whoever can reach one of its ports could run code
         RAY_AUTH_TOKEN=secrets.token_hex(32),
+        RAY_worker_niceness="0",  # by default, any other program takes the engines' cores
     )
 
 
