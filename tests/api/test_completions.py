@@ -50,3 +50,11 @@ def test_sixteen_tokens_by_default_and_bias_reaches_the_sampler(tiny):
         model="tiny", prompt="a", logit_bias={str(letter): 100}
     )
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == ("x" * 16, "length")
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_special_token_as_a_stop_string_is_kept_if_asked(tiny, is_kept):
+    [token] = models.byte_tokenizer().encode(stop := "<|im_start|>")
+    body = {"stop": [stop], "logit_bias": {token: 100}, "include_stop_str_in_output": is_kept}
+    [choice] = tiny.post("completions", prompt="a", **body).json()["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (stop * is_kept, "stop")

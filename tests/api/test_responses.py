@@ -105,3 +105,11 @@ def test_structured_output_and_forced_calls(tiny):
     tools = [TOOL, openai.pydantic_function_tool(Verdict)]
     [call] = tiny.client().responses.parse(tools=tools, tool_choice=choice, **shared).output
     assert isinstance(call.parsed_arguments, Verdict)
+
+
+@pytest.mark.parametrize(("stop", "status"), [("Oslo", "incomplete"), ("</tool", "completed")])
+def test_a_call_that_a_stop_string_cuts_is_incomplete(actor, stop, status):
+    actor.engine.line = CALL
+    body = {"input": "hi", "tools": [TOOL], "stop": [stop]}
+    response = actor.http.post("/v1/responses", json=body).json()
+    assert (response["status"], response["output"][0]["status"]) == (status, status)

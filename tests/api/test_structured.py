@@ -69,3 +69,26 @@ def test_a_call_can_be_forced_on_a_model_that_knows_no_tools(tiny):
             [call] = choice["message"]["tool_calls"]
             assert (call["function"]["name"], choice["finish_reason"]) == ("weather", "tool_calls")
             jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"guided_json": {"enum": [1, 2**60 + 1]}}, "2^53"),
+        ({"guided_json": {"items": {"const": {"id": -(2**60) - 1}}}}, "2^53"),
+        ({"guided_json": {"type": "integer", "minimum": 2**60 + 1}}, "2^53"),
+        ({"guided_choice": ["x"], "tools": TOOLS, "tool_choice": "required"}, "forces a call"),
+        ({"guided_json": {"not": {}}, "tools": TOOLS, "tool_choice": "required"}, "not"),
+        ({"guided_regex": "ab", "stop_token_ids": [65]}, "needs none of the stop tokens"),
+    ],
+)
+def test_what_would_not_hold_is_a_400(tiny, body, cause):
+    response = tiny.post("chat/completions", messages=HELLO, **body)
+    assert response.status_code == 400
+    assert cause in response.json()["error"]["message"]
+
+
+def test_the_largest_exact_integer_is_taken(tiny):
+    schema = {"enum": [2**53 - 1]}
+    for choice in choices(tiny, guided_json=schema):
+        jsonschema.validate(json.loads(choice["message"]["content"]), schema)

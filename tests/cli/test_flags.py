@@ -224,3 +224,15 @@ def test_help_has_groups_and_examples_and_imports_nothing_slow():
         "llguidance",
     }
     assert not imported & slow
+
+
+def test_bound_cpus_are_shared_out_among_engines():
+    bound = {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, os.sched_getaffinity(0)))}
+    assert read("m --data-parallel-size 2", **bound).config.threads is None
+    assert read("m --data-parallel-size 2 --threads 1", **bound).config.threads == 1
+
+
+def test_quantization_fp8_does_not_give_way_to_another_format():
+    assert read("m -q fp8 --load-in-low-bit fp8_e5m2").config.load_in_low_bit == "fp8_e5m2"
+    with pytest.raises(TreadleError, match="clash"):
+        read("m -q fp8 --load-in-low-bit sym_int4")

@@ -5,8 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import models
+from treadle import SamplingParams
 from treadle.config import EngineConfig
-from treadle.engine.messages import Job, Update
+from treadle.engine.messages import Job, Limits, Update
+from treadle.text.chat import Chat
+from treadle.text.frontend import Frontend
 from treadle.text.loading import open_tokenizer
 from treadle.text.reply import Detokenizer, Reply
 
@@ -81,3 +84,11 @@ def test_sentencepiece_spaces_and_bytes(tmp_path):
     assert stream(tokenizer, tokens)[0] == ["a", " b", "", "", "你", " a"]
     assert "".join(stream(tokenizer, tokens, starts_text=False)[0]) == " a b你 a"
     assert tokenizer.token_text(tokens[2]) == "bytes:\\xe4"
+
+    folder_config = EngineConfig(model=str(tmp_path), chat_template="{{ messages[-1].content }}")
+    frontend = Frontend(tmp_path, open_tokenizer(folder_config, tmp_path), Limits(99, len(pieces)))
+    for goes_on, text in ((False, "b"), (True, " b")):
+        messages = [{"role": "assistant", "content": "a"}]
+        chat = Chat(messages=messages, continue_final_message=goes_on, add_generation_prompt=False)
+        [reply] = frontend.prepare_chat(chat, SamplingParams())
+        assert reply.add(Update(0, tokens=[pieces.index("▁b")])).text == text

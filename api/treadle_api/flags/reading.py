@@ -52,6 +52,8 @@ def _settle(
     typed: dict[str, Any], filed: dict[str, Any], environment: Mapping[str, str]
 ) -> Request:
     given = environment_settings(environment) | filed | typed
+    if given.get("data_parallel_size", 1) != 1 and "threads" not in filed | typed:
+        given.pop("threads", None)  # the variable's CPUs are shared out among the engines
     notes = judge_vllm_flags(given) + environment_notes(environment)
     if "model" not in given:
         raise TreadleError(
@@ -63,7 +65,9 @@ def _settle(
         )
     # In vLLM this one quantizes a float checkpoint, while the others describe the checkpoint.
     if given.get("quantization") == "fp8":
-        given.setdefault("load_in_low_bit", "fp8_e4m3")
+        format = given.setdefault("load_in_low_bit", "fp8_e4m3")
+        if not format.startswith("fp8"):
+            raise TreadleError(f"--quantization fp8 and {format} weights clash. Give one format.")
     if given.get("quantization") in ("fp8", "None"):
         del given["quantization"]
     options = [*filed.get("backend_option", ()), *typed.get("backend_option", ())]

@@ -1,5 +1,6 @@
 """The body or the events of a chat or text completion."""
 
+import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
@@ -35,7 +36,17 @@ class Generation(Delivery):
         wholes = [Piece() for _ in self._replies]
         async for index, piece in pieces:
             wholes[index].extend(piece)
-        choices = [self._format.whole(index, whole) for index, whole in enumerate(wholes)]
+        job = self._replies[0].job
+        if job.logprobs is None and job.prompt_logprobs is None:
+            return self._body(wholes)
+        # Writing out many logprobs can take seconds, which other clients must not wait for.
+        return await asyncio.to_thread(self._body, wholes)
+
+    def _body(self, wholes: Sequence[Piece]) -> Json:
+        choices = [
+            msgspec.Raw(msgspec.json.encode(self._format.whole(index, whole)))
+            for index, whole in enumerate(wholes)
+        ]
         about_prompt = self._format.about_prompt(wholes[0])
         return {**self._head, "choices": choices, "usage": self._usage(), **about_prompt}
 

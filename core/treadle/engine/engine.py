@@ -19,7 +19,7 @@ from treadle.engine.sampling import Draw, draw_tokens
 from treadle.engine.scheduler import Scheduler, Slice
 from treadle.engine.sequence import Sequence
 from treadle.engine.warm_up import warm_up
-from treadle.errors import TreadleError, describe
+from treadle.errors import InvalidRequestError, TreadleError, describe
 
 _log = logging.getLogger(__name__)
 # With nothing else to do, a step waits this long for a grammar before new jobs get a look.
@@ -172,7 +172,7 @@ class Engine:
         try:
             update = take_draws(part, draws, self.model.kernels.sampler)
         except Exception as error:
-            self._fail(sequence.job.id, describe(error))
+            self._fail(sequence.job.id, describe(error), isinstance(error, InvalidRequestError))
             return None
         accepted = max(0, len(update.tokens) - 1)
         if part.draft:
@@ -197,10 +197,10 @@ class Engine:
     def _working_on(self, sequences: Iterable[Sequence]) -> None:
         self._announce([*(sequence.job.id for sequence in sequences), *self._compiling])
 
-    def _fail(self, job_id: int, message: str) -> None:
+    def _fail(self, job_id: int, message: str, is_invalid: bool = False) -> None:
         _log.error("A request failed: %s", message)
         self.cancel(job_id)
-        self._failures.append(Update(job_id, error=message))
+        self._failures.append(Update(job_id, error=message, is_invalid=is_invalid))
 
 
 def _explain(error: Exception) -> str:

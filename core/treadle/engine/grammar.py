@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from treadle.engine.messages import Job
-from treadle.errors import TreadleError, describe
+from treadle.errors import InvalidRequestError, TreadleError, describe
 
 _END = "<|end of grammar|>"
 _COMPILERS = 4  # so that a quick grammar need not wait for a slow one
@@ -67,7 +67,7 @@ class Constraint:
         if not mask.any():
             if is_whole:
                 return None
-            raise TreadleError(
+            raise InvalidRequestError(
                 "The grammar allows no token that could go on from here. "
                 "Check that it needs none of the stop tokens."
             )
@@ -82,7 +82,7 @@ class Constraint:
             self._own.consume_tokens(self._job.generated)
         if self._own.is_error():
             reason = self._own.get_error().strip().partition("\n")[0][:200]
-            raise TreadleError(f"The grammar cannot be followed ({reason}). Simplify it.")
+            raise InvalidRequestError(f"The grammar cannot be followed ({reason}). Simplify it.")
         return self._own
 
 

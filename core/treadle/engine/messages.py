@@ -55,6 +55,7 @@ class Update(Struct, array_like=True):
     cached_tokens: int = 0  # of the prompt; set in the first update
     scheduled_at: float = 0  # time.monotonic() when it left the queue; set in the first update
     engine: str = "0"  # the label of the engine that gave it; set on the server's side
+    is_invalid: bool = False  # the error is the request's own fault
 
 
 class Limits(Struct, tag=True):

@@ -74,7 +74,8 @@ class Frontend:
         text, tokens = self.encode_chat(chat, options, is_for_model=True)
         rules = reply_rules(chat, answer_shape(params, options.shape_field))
         markup = reply_markup(chat, self.tokenizer, text)
-        return self._replies(tokens, params, options, rules, markup)
+        continues = chat.continue_final_message and bool(chat.messages[-1].get("content"))
+        return self._replies(tokens, params, options, rules, markup, continues)
 
     def encode(self, text: str, options: Options, is_for_model: bool = False) -> list[int]:
         self._refuse_if_hopeless(text, "prompt", options, is_for_model)
@@ -112,6 +113,7 @@ class Frontend:
         options: Options,
         rules: Rules,
         markup: Markup | None,
+        continues_message: bool = False,
     ) -> list[Reply]:
         field = options.prompt_field or ("messages" if markup else "prompt")
         tokens = self._truncated(prompt, params, options.truncate_prompt_tokens)
@@ -159,10 +161,12 @@ class Frontend:
             for choice in range(params.n)
         )
         # A grammar counts a first space, so then it stays.
-        starts_text = not grammar and (bool(markup) or all(map(self.tokenizer.is_special, tokens)))
-        shown: Container[int] = set(markers.values())
-        if not options.skip_special_tokens:
-            shown = range(self.limits.vocab_size)
+        is_new = not continues_message if markup else all(map(self.tokenizer.is_special, tokens))
+        starts_text = is_new and not grammar
+        shown: Container[int] = range(self.limits.vocab_size)
+        if options.skip_special_tokens:
+            kept = params.stop_strings if options.include_stop_str_in_output else ()
+            shown = {*markers.values(), *self.tokenizer.special_ids(set(kept))}
         return [
             Reply(
                 job,

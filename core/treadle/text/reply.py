@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from treadle.engine.messages import FinishReason, Job, Score, Update
-from treadle.errors import TreadleError
+from treadle.errors import InvalidRequestError, TreadleError
 from treadle.text.markup.parser import Parser, Part
 from treadle.text.tokenizer import Tokenizer
 
@@ -86,7 +86,7 @@ class Reply:
     def add(self, update: Update) -> Piece:
         """The new part of the reply. Once that has a finish_reason, cancel the job."""
         if update.error:
-            raise TreadleError(update.error)
+            raise (InvalidRequestError if update.is_invalid else TreadleError)(update.error)
         if not self.generated:
             self.cached_tokens = update.cached_tokens
         piece, parser = Piece(prompt_scores=update.prompt_scores), self._parser

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from treadle.text.reply import Reply
+from treadle.text.reply import Piece, Reply
 from treadle_api.http.bodies.reading import Json
 from treadle_api.http.delivery import Delivery, Pieces
 from treadle_api.http.errors import error_reply
@@ -41,14 +41,14 @@ class ResponseGeneration(Delivery):
 
     async def whole(self, pieces: Pieces) -> Json:
         async for _, piece in pieces:
-            deque(self._output.add(piece), maxlen=0)  # the items are built as the events are taken
+            deque(self._add(piece), maxlen=0)  # the items are built as the events are taken
         return self._ended()
 
     async def events(self, pieces: Pieces) -> AsyncIterator[bytes]:
         begun = {"response": self._begun}
         yield self._event("response.created", begun) + self._event("response.in_progress", begun)
         async for _, piece in pieces:
-            if events := self._written(self._output.add(piece)):
+            if events := self._written(self._add(piece)):
                 yield events
         response = self._ended()
         yield self._event(f"response.{response['status']}", {"response": response})
@@ -64,6 +64,9 @@ class ResponseGeneration(Delivery):
             + self._event("response.failed", {"response": failed})
         )
 
+    def _add(self, piece: Piece) -> Events:
+        return self._output.add(piece, self._reply.stop_reason is not None)
+
     def _ended(self) -> Json:
         reply, prompt = self._reply, len(self._reply.job.prompt)
         usage = {
@@ -76,6 +79,8 @@ class ResponseGeneration(Delivery):
         ending: Json = {"status": "completed", "completed_at": int(time.time())}
         if reply.finish_reason != "stop":
             ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        elif self._output.items[-1]["status"] == "incomplete":
+            ending = {"status": "incomplete"}  # the specification has no reason for a stop string
         return {**self._begun, "usage": usage, **ending}
 
     def _written(self, events: Events) -> bytes:

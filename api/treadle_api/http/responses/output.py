@@ -1,5 +1,6 @@
 """Builds a response's output items from a reply's pieces, and tells of each step as an event."""
 
+import json
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -31,7 +32,7 @@ class Output:
         self._logprobs: list[Json] = []  # of the open item
         self._unsent: list[Json] = []  # of tokens whose text is held back
 
-    def add(self, piece: Piece) -> Events:
+    def add(self, piece: Piece, met_stop_string: bool) -> Events:
         self._unsent += self._scores.entries(t for t in piece.tokens if not t.is_reasoning)
         for part in piece.parts:
             if part.kind != self._kind:
@@ -50,7 +51,17 @@ class Output:
         if piece.finish_reason:
             if not self.items:
                 yield from self._open(Part("text", ""))
-            yield from self.close("completed" if piece.finish_reason == "stop" else "incomplete")
+            is_cut = piece.finish_reason != "stop" or (met_stop_string and self._is_in_a_call())
+            yield from self.close("incomplete" if is_cut else "completed")
+
+    def _is_in_a_call(self) -> bool:
+        if self._kind != "arguments":
+            return False
+        try:
+            json.loads("".join(self._texts))
+        except (ValueError, RecursionError):
+            return True
+        return False
 
     def close(self, status: str) -> Events:
         if self._kind is None:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from treadle.errors import InvalidRequestError
 from treadle.text.markup.formats import CallFormat
 from treadle.text.markup.parser import AFTER_THINKING, Markup
 from treadle.text.structured.checking import GrammarChecker
@@ -27,6 +28,8 @@ def reply_grammar(
     shapes = {f"tool{index}": shape for index, shape in enumerate(rules.calls.values())}
     if rules.answer and not rules.must_call:
         shapes["answer"] = rules.answer
+    elif rules.answer:
+        _check_unused(rules.answer, checker)
     if not shapes:
         return None
     parts = [{"name": name, **shape.grammar} for name, shape in shapes.items()]
@@ -35,13 +38,27 @@ def reply_grammar(
         lark = _Writer(marker_ids).write(rules, markup)
         return json.dumps({"grammars": [{"lark_grammar": lark}, *parts]})
 
-    trials = [(shape.field, json.dumps({"grammars": [shape.grammar]})) for shape in shapes.values()]
+    trials = [_trial(shape) for shape in shapes.values()]
     if not (rules.calls or markup.thinking):
         checker.check(trials)
         return trials[0][1]
     # The trial has no tokenizer, so its markers are spelled out.
     checker.check([*trials, ("tools" if rules.calls else trials[0][0], whole({}))])
     return whole(marker_ids)
+
+
+def _check_unused(answer: Shape, checker: GrammarChecker) -> None:
+    """OpenAI's clients keep their response_format while they force a call, so that one may stay."""
+    if "json_schema" not in answer.grammar:
+        raise InvalidRequestError(
+            f"{answer.field} cannot hold, since tool_choice forces a call. Leave one of them out.",
+            answer.field,
+        )
+    checker.check([_trial(answer)])
+
+
+def _trial(shape: Shape) -> tuple[str, str]:
+    return shape.field, json.dumps({"grammars": [shape.grammar]})
 
 
 class _Writer:

@@ -15,6 +15,7 @@ from treadle.text.structured.checking import cannot_enforce
 _MAX_SCHEMA_DEPTH = 100
 _MAX_CHARACTERS = 1_000_000
 _MAX_GRAMMAR_CHARACTERS = 100_000  # GBNF is converted in Python
+_NUMERIC_KEYWORDS = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 # One line, with at most one space after a comma or a colon: no token is spent on layout.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -51,9 +52,11 @@ def answer_shape(params: SamplingParams, field: str | None) -> Shape | None:
 def json_shape(schema: Mapping[str, Any], field: str) -> Shape:
     if "x-guidance" in schema:  # it could have keywords ignored
         raise cannot_enforce(field, "x-guidance is not supported")
-    for depth, _ in enumerate(json_levels(schema)):
+    for depth, level in enumerate(json_levels(schema)):
         if depth > _MAX_SCHEMA_DEPTH:
             raise cannot_enforce(field, f"it is nested more than {_MAX_SCHEMA_DEPTH} deep")
+        if any(_has_huge_integer(part) for part in level if isinstance(part, dict)):
+            raise cannot_enforce(field, "it has an integer beyond 2^53")
     try:
         text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
@@ -73,6 +76,13 @@ def json_levels(value: object) -> Iterator[list[object]]:
     while level:
         yield level
         level = [child for parent in level for child in _children(parent)]
+
+
+def _has_huge_integer(schema: dict[str, Any]) -> bool:
+    """llguidance holds numbers as doubles, and would write a neighbour in its place."""
+    named = [schema[key] for key in _NUMERIC_KEYWORDS if key in schema]
+    values = (value for level in json_levels(named) for value in level)
+    return any(isinstance(value, int) and abs(value) > 2**53 for value in values)
 
 
 def _children(value: object) -> Iterable[object]:
