@@ -113,3 +113,12 @@ def test_a_call_that_a_stop_string_cuts_is_incomplete(actor, stop, status):
     body = {"input": "hi", "tools": [TOOL], "stop": [stop]}
     response = actor.http.post("/v1/responses", json=body).json()
     assert (response["status"], response["output"][0]["status"]) == (status, status)
+
+
+def test_unicodes_line_breaks_do_not_cut_an_event(actor):
+    actor.engine.line, actor.engine.size = "a\u0085b\u2028c\u2029d", 1000
+    hello = [{"role": "user", "content": "hi"}]
+    for route, body in (("responses", {"input": hello}), ("chat/completions", {"messages": hello})):
+        stream = actor.http.post(f"/v1/{route}", json={**body, "stream": True})
+        assert stream.text.splitlines() == stream.text.split("\n")[:-1]
+        assert json.dumps(actor.engine.line) in stream.text

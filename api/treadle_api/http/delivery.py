@@ -29,6 +29,15 @@ def json_response(content: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
+def event_data(content: object) -> bytes:
+    """JSON on one line, also for clients such as httpx that end lines at Unicode's other breaks."""
+    data = msgspec.json.encode(content)
+    if not data.isascii():
+        for character in "\u0085\u2028\u2029":
+            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return data
+
+
 def error_response(scope: Scope, error: Exception) -> Response:
     record_of(scope).note_error(error)
     status, body = error_reply(error)

@@ -10,7 +10,7 @@ import msgspec
 from treadle.text.reply import Piece, Reply
 from treadle_api.http.bodies.completions import ChoicesBody
 from treadle_api.http.bodies.reading import Json
-from treadle_api.http.delivery import Delivery, Pieces
+from treadle_api.http.delivery import Delivery, Pieces, event_data
 from treadle_api.http.errors import error_reply
 from treadle_api.http.formats import Format
 from treadle_api.http.service import Service
@@ -86,4 +86,4 @@ class Generation(Delivery):
 
 
 def _event(content: Json) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(content)
+    return b"data: %b\n\n" % event_data(content)

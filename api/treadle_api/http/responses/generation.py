@@ -6,11 +6,9 @@ import uuid
 from collections import deque
 from collections.abc import AsyncIterator
 
-import msgspec
-
 from treadle.text.reply import Piece, Reply
 from treadle_api.http.bodies.reading import Json
-from treadle_api.http.delivery import Delivery, Pieces
+from treadle_api.http.delivery import Delivery, Pieces, event_data
 from treadle_api.http.errors import error_reply
 from treadle_api.http.formats import Scores
 from treadle_api.http.responses.body import ResponsesBody
@@ -87,5 +85,5 @@ class ResponseGeneration(Delivery):
         return b"".join(self._event(f"response.{kind}", fields) for kind, fields in events)
 
     def _event(self, kind: str, fields: Json) -> bytes:
-        data = msgspec.json.encode({"type": kind, "sequence_number": next(self._numbers), **fields})
+        data = event_data({"type": kind, "sequence_number": next(self._numbers), **fields})
         return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)
