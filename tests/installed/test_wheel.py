@@ -49,13 +49,8 @@ print(json.dumps(llm.generate("a treadle " * 9, params)[0].token_ids))
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the wheel is not for x86")
 def test_on_a_cpu_without_avx_it_picks_the_portable_tier_and_generates(python, qwen):
-    command = [
-        "qemu-x86_64",
-        "-cpu",
-        "Nehalem",
-        "-U",
-        "OPENBLAS_CORETYPE",
-    ]  # that names the real CPU
+    # If that variable is set, it names the real CPU.
+    command = ["qemu-x86_64", "-cpu", "Nehalem", "-U", "OPENBLAS_CORETYPE"]
     command += [python, "-c", GENERATE, qwen]
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr
