@@ -24,7 +24,7 @@ def test_doctor_lists_it_and_auto_passes_it_over():
 
 
 def test_the_backend_flag_offers_it():
-    assert "|grouped_matmul|" in treadle("serve", "--help")
+    assert "grouped_matmul," in treadle("serve", "--help")
 
 
 def test_it_passes_the_contract_command():
