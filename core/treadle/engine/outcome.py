@@ -37,10 +37,9 @@ def take_draws(part: Slice, draws: list[Draw], sampler: Sampler) -> Update:
 
 def _choose(sequence: Sequence, position: int, draw: Draw, sampler: Sampler) -> int | None:
     """A grammar sees only accepted tokens, one at a time, so a draft cannot change its masks."""
-    if not sequence.constraint:
+    if draw.is_final:
         return draw.token
-    may_end = sequence.generated >= sequence.job.min_tokens
-    if (biases := sequence.constraint.next_biases(len(draw.row), may_end)) is None:
+    if (biases := sequence.grammar_biases(len(draw.row))) is None:
         return None
     biases += draw.row
     if (token := draw_masked(biases, sequence.job, position, sampler)) < 0:

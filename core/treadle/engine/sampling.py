@@ -5,6 +5,7 @@ The arithmetic here is NumPy's: torch would wake threads that go on spinning on 
 
 import hashlib
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,8 @@ from treadle.backend import Draws, Sampler
 from treadle.engine.batching import to_tensor
 from treadle.engine.messages import Job, Score
 from treadle.engine.scheduler import Slice
+from treadle.engine.sequence import Sequence
+from treadle.errors import TreadleError
 
 Row = NDArray[np.float32]
 # JSON has no infinity. OpenAI reports an impossible token with this figure too.
@@ -28,15 +31,17 @@ class Draw:
     token: int  # -1 if the logits were not finite
     row: Row  # the logits after bias and penalties, valid until the next step
     raw: Row | None  # the model's own, if they are to be scored
+    is_final: bool  # or a grammar has yet to be applied to the row
 
 
 def draw_tokens(slices: list[Slice], logits: Tensor, sampler: Sampler) -> list[list[Draw]]:
-    """For each wanted position of each slice, a draw that knows nothing of grammars."""
+    """For each wanted position of each slice, a draw. Those after a draft ignore grammars."""
     wanted = [(part, position) for part in slices for position in part.wanted]
     if not wanted:
         return [[] for _ in slices]
     rows = logits.numpy()
     raw_rows: list[Row | None] = []
+    finals: list[bool] = []
     columns: list[tuple[Job, int, float]] = []
     for row, (part, position) in zip(rows, wanted, strict=True):
         job = part.sequence.job
@@ -47,10 +52,11 @@ def draw_tokens(slices: list[Slice], logits: Tensor, sampler: Sampler) -> list[l
             raw_rows.append(None if job.logprobs is None else row.copy())
             _adjust(row, part, position)
         # A token that will not be used only shows that the logits are finite. Greedy is quickest.
-        is_used = not in_prompt and job.grammar is None
+        is_used = not in_prompt and (job.grammar is None or _mask(row, part.sequence, position))
+        finals.append(is_used)
         columns.append((job, position, job.temperature if is_used else 0))
 
-    draws = map(Draw, sampler(logits, _draws(columns)).tolist(), rows, raw_rows)
+    draws = map(Draw, sampler(logits, _draws(columns)).tolist(), rows, raw_rows, finals)
     return [[next(draws) for _ in part.wanted] for part in slices]
 
 
@@ -64,6 +70,17 @@ def uniform(seed: int, position: int) -> float:
     """A draw depends on nothing else, so batching, pre-emption and drafts cannot change it."""
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def _mask(row: Row, sequence: Sequence, position: int) -> bool:
+    """Applies the grammar now if it can, so that the row is drawn from along with the batch."""
+    if position + 1 != len(sequence.tokens):
+        return False
+    with suppress(TreadleError):  # it recurs when the draw is taken, and fails that job alone
+        if (biases := sequence.grammar_biases(len(row))) is not None:
+            row += biases
+            return True
+    return False
 
 
 def _draws(rows: list[tuple[Job, int, float]]) -> Draws:

@@ -2,6 +2,9 @@
 
 from array import array
 
+import numpy as np
+from numpy.typing import NDArray
+
 from treadle.engine.blocks import Prefix
 from treadle.engine.grammar import Constraint
 from treadle.engine.messages import FinishReason, Job, Score
@@ -57,3 +60,8 @@ class Sequence:
         if self.is_complete or (self.generated > 0 and self.tokens[-1] in self.job.end_tokens):
             return "stop"
         return "length" if self.generated >= self.job.max_tokens else None
+
+    def grammar_biases(self, vocab_size: int) -> NDArray[np.float32] | None:
+        """What its grammar adds to the next token's logits, or None if the text is over."""
+        assert self.constraint
+        return self.constraint.next_biases(vocab_size, self.generated >= self.job.min_tokens)
