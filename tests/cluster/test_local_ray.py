@@ -132,14 +132,19 @@ def test_a_grammar_reaches_the_replica(server):
 
 
 def test_a_killed_replicas_streams_resume_and_it_comes_back(server, folder):
-    prompts, length = [f"prompt {number}" for number in range(6)], 1500
+    prompts, length = [f"prompt {number}" for number in range(6)], 3000
     params = treadle.SamplingParams(max_tokens=length, temperature=1, seed=3, ignore_eos=True)
     wanted = [reply.text for reply in treadle.LLM(folder).generate(prompts, params)]
     before, victim = set(by_engine(server, "vllm:num_requests_running")), engines(server)[0]
     options = {"max_tokens": length, "temperature": 1, "seed": 3, "stream": True}
+    replica, both = victim.parent(), engines(server)
+    for engine in both:  # or the first streams could end before the last has begun
+        engine.suspend()
     streams = [complete(server, prompt, **options) for prompt in prompts]
+    for engine in both:
+        engine.resume()
     firsts = [next(stream).choices[0].text for stream in streams]
-    victim.parent().kill()
+    replica.kill()
 
     def rest(stream):
         return "".join(chunk.choices[0].text for chunk in stream)

@@ -24,6 +24,12 @@ def keep_ray_local() -> None:
         RAY_AUTH_MODE="token",  # or whoever can reach one of its ports could run code
         RAY_AUTH_TOKEN=secrets.token_hex(32),
         RAY_worker_niceness="0",  # by default, any other program takes the engines' cores
+        # Ray shares those cores, and these halve what it spends on them.
+        RAY_SERVE_USE_GRPC_BY_DEFAULT="1",
+        RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD="0",
+        RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP="0",
+        RAY_SERVE_FREEZE_GC_ON_STARTUP="1",
+        RAY_SERVE_CONTROL_LOOP_INTERVAL_S="0.5",
     )
 
 
