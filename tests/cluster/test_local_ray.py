@@ -137,12 +137,12 @@ def test_a_killed_replicas_streams_resume_and_it_comes_back(server, folder):
     wanted = [reply.text for reply in treadle.LLM(folder).generate(prompts, params)]
     before, victim = set(by_engine(server, "vllm:num_requests_running")), engines(server)[0]
     options = {"max_tokens": length, "temperature": 1, "seed": 3, "stream": True}
-    replica, both = victim.parent(), engines(server)
-    for engine in both:  # or the first streams could end before the last has begun
-        engine.suspend()
-    streams = [complete(server, prompt, **options) for prompt in prompts]
-    for engine in both:
-        engine.resume()
+    replica, create = victim.parent(), server.client("sesame").completions.create
+    # One client, made beforehand, or the first streams could end before the last has begun.
+    streams = [
+        create(model="m", prompt=prompt, extra_body={"ignore_eos": True}, **options)
+        for prompt in prompts
+    ]
     firsts = [next(stream).choices[0].text for stream in streams]
     replica.kill()
 
