@@ -5,6 +5,7 @@ import sys
 import pytest
 from hypothesis import settings
 
+from tests.released import third_party
 from tests.support import models
 
 
@@ -28,3 +29,11 @@ def pytest_configure(config):
 def qwen(tmp_path_factory):
     """The folder of a small random Qwen2 with biases."""
     return models.save_model(tmp_path_factory.mktemp("qwen"), "qwen2")
+
+
+@pytest.fixture
+def version_one(tmp_path_factory, monkeypatch):
+    """The name of the frozen third-party backend, which this process can find during the test."""
+    for path in third_party.search_path(tmp_path_factory.mktemp("version_one")):
+        monkeypatch.syspath_prepend(path)
+    return third_party.NAME
