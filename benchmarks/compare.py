@@ -30,8 +30,8 @@ from benchmarks.records import (
 )
 from benchmarks.targets import TARGETS
 from treadle import TreadleError
-from treadle_api.bench.command import positive
-from treadle_api.bench.workloads import WORKLOADS
+from treadle_api.commands.bench.command import positive
+from treadle_api.commands.bench.workloads import WORKLOADS
 
 
 def compare(model: str, weight_format: str, args: argparse.Namespace) -> None:

@@ -19,15 +19,15 @@ from benchmarks.machine import add_threads_argument, cpu_name
 from benchmarks.quality import Judge, calibration_text
 from benchmarks.records import RESULTS_DIR
 from treadle import TreadleError
-from treadle.checkpoints.opening import open_checkpoint
-from treadle.checkpoints.planning import bytes_by_format
 from treadle.config import EngineConfig
-from treadle.low_bit.conversion import save_quantized
 from treadle.models.families import read_layout
-from treadle_api.bench.client import Client
-from treadle_api.bench.load import measure
-from treadle_api.bench.server import running_server, treadle_command
-from treadle_api.bench.workloads import WARM_UP, WORKLOADS
+from treadle.models.loading import open_checkpoint
+from treadle.models.planning import bytes_by_format
+from treadle.quantization.convert import save_quantized
+from treadle_api.commands.bench.client import Client
+from treadle_api.commands.bench.load import measure
+from treadle_api.commands.bench.server import running_server, treadle_command
+from treadle_api.commands.bench.workloads import WARM_UP, WORKLOADS
 
 _MODEL = "smollm2-360m"
 _CALIBRATION_TOKENS = 8192

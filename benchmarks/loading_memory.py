@@ -8,10 +8,10 @@ from pathlib import Path
 from benchmarks.cache import add_work_dir_argument
 from benchmarks.checkpoints import checkpoint
 from benchmarks.models import MODELS
-from treadle.checkpoints.finding import find_model
 from treadle.checkpoints.folder import read_config
 from treadle.config import EngineConfig
 from treadle.engine.model import load_model
+from treadle.models.finding import find_model
 
 _SAMPLE_SECONDS = 0.005
 

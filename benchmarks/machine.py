@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.records import Limits
 from treadle.resources import choose_threads
-from treadle_api.bench.command import positive
+from treadle_api.commands.bench.command import positive
 
 
 def add_threads_argument(parser: argparse.ArgumentParser) -> None:

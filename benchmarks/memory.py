@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from treadle_api.bench.server import Server
+from treadle_api.commands.bench.server import Server
 
 
 def peak_memory(server: Server) -> int:

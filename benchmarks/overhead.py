@@ -15,12 +15,12 @@ from treadle.backend import Batch
 from treadle.config import EngineConfig
 from treadle.engine import wire
 from treadle.engine.engine import Engine
-from treadle.engine.messages import Job
 from treadle.engine.model import load_model
-from treadle_api.bench.client import Client
-from treadle_api.bench.load import measure
-from treadle_api.bench.server import running_server, treadle_command
-from treadle_api.bench.workloads import SAMPLING, WARM_UP, Workload, random_prompt
+from treadle.messages import Job
+from treadle_api.commands.bench.client import Client
+from treadle_api.commands.bench.load import measure
+from treadle_api.commands.bench.server import running_server, treadle_command
+from treadle_api.commands.bench.workloads import SAMPLING, WARM_UP, Workload, random_prompt
 
 _WORKLOADS = (Workload("one", 1, 2, 200), Workload("many", 64, 2, 24))
 

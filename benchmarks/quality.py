@@ -13,9 +13,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from treadle.config import EngineConfig
-from treadle.low_bit.evaluation import backend_predictor
-from treadle.low_bit.passages import PASSAGE_TOKENS
-from treadle.low_bit.scoring import Quality, Tally
+from treadle.quantization.evaluate import Quality, Tally, backend_predictor
+from treadle.quantization.passages import PASSAGE_TOKENS
 
 _TOPICS = ("execmodel", "import", "objects", "calls")
 

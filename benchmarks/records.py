@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.models import Footprint
-from treadle_api.bench.results import Result
+from treadle_api.commands.bench.results import Result
 
 TREADLE, LLAMA, OPENVINO = ENGINES = ["treadle", "llama-server", "openvino"]
 TREADLE_OPENVINO = "treadle-openvino"  # measured only on request, and only against OPENVINO

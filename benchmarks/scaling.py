@@ -14,12 +14,12 @@ from benchmarks.cache import add_work_dir_argument
 from benchmarks.checkpoints import checkpoint
 from benchmarks.machine import cpu_name
 from benchmarks.models import MAIN_MODEL, MODELS
-from treadle.scaling.routing import POLICIES
-from treadle_api.bench.client import Client
-from treadle_api.bench.command import positive
-from treadle_api.bench.load import measure
-from treadle_api.bench.server import Server, running_server, treadle_command
-from treadle_api.bench.workloads import Workload
+from treadle.workers.routing import POLICIES
+from treadle_api.commands.bench.client import Client
+from treadle_api.commands.bench.command import positive
+from treadle_api.commands.bench.load import measure
+from treadle_api.commands.bench.server import Server, running_server, treadle_command
+from treadle_api.commands.bench.workloads import Workload
 
 _CROWD = Workload("crowd", clients=32, input_tokens=64, output_tokens=64)
 _WARM_UP = Workload("warm-up", clients=4, input_tokens=16, output_tokens=4)

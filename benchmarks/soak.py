@@ -30,8 +30,8 @@ from benchmarks.soak_requests import (
     ask,
     valid_requests,
 )
-from treadle_api.bench.command import positive
-from treadle_api.bench.server import Server, running_server, treadle_command
+from treadle_api.commands.bench.command import positive
+from treadle_api.commands.bench.server import Server, running_server, treadle_command
 
 _SHAPE = {
     "hidden_size": 128,

@@ -7,11 +7,11 @@ from pydoc_data.topics import topics
 
 from benchmarks.models import REAL_MODELS
 from treadle import SamplingParams
-from treadle.checkpoints.finding import find_model
 from treadle.config import FORMATS, EngineConfig
 from treadle.engine.engine import Engine
-from treadle.engine.messages import Job
 from treadle.engine.model import load_model
+from treadle.messages import Job
+from treadle.models.finding import find_model
 from treadle.text.frontend import Frontend
 from treadle.text.loading import open_tokenizer
 

@@ -11,9 +11,9 @@ from benchmarks.checkpoints import checkpoint
 from benchmarks.machine import cpu_name
 from benchmarks.models import MAIN_MODEL, MODELS
 from treadle.config import EngineConfig
-from treadle.low_bit.conversion import save_quantized
-from treadle_api.bench.command import positive
-from treadle_api.bench.server import running_server, treadle_command
+from treadle.quantization.convert import save_quantized
+from treadle_api.commands.bench.command import positive
+from treadle_api.commands.bench.server import running_server, treadle_command
 
 
 def _seconds_until_healthy(folder: Path) -> float:

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from benchmarks.models import REAL_MODELS
 from treadle import SamplingParams
-from treadle.checkpoints.finding import find_model
 from treadle.config import FORMATS, EngineConfig
 from treadle.engine.engine import Engine
 from treadle.engine.model import load_model
+from treadle.models.finding import find_model
 from treadle.text.frontend import Frontend
 from treadle.text.loading import open_tokenizer
 

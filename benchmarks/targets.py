@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from benchmarks.models import MAIN_MODEL
 from benchmarks.records import LLAMA, TREADLE, Record
-from treadle_api.bench.results import Result
+from treadle_api.commands.bench.results import Result
 
 BANDWIDTH_SHARE = 0.8
 MEMORY_ALLOWANCE = 10**9

@@ -5,26 +5,20 @@ import sys
 from collections.abc import Sequence
 
 from treadle import TreadleError, __version__
-from treadle_api import (
-    contract_command,
-    doctor_command,
-    eval_command,
-    quantize_command,
-    serve_command,
-)
-from treadle_api.bench import command as bench_command
-from treadle_api.chat import command as chat_command
+from treadle_api.commands import contract, doctor, evaluate, quantize, serve
+from treadle_api.commands.bench import command as bench_command
+from treadle_api.commands.chat import command as chat_command
 from treadle_api.flags.flag import with_dashes
 
 _INTERRUPTED = 130
 _COMMANDS = {
-    "serve": (serve_command, "serve a model over HTTP"),
+    "serve": (serve, "serve a model over HTTP"),
     "chat": (chat_command, "talk to a model in the terminal"),
-    "quantize": (quantize_command, "save a model in a low-bit format"),
-    "eval": (eval_command, "measure what a format costs in quality"),
+    "quantize": (quantize, "save a model in a low-bit format"),
+    "eval": (evaluate, "measure what a format costs in quality"),
     "bench": (bench_command, "measure a server's speed"),
-    "doctor": (doctor_command, "show the machine and its backends"),
-    "contract": (contract_command, "test a backend"),
+    "doctor": (doctor, "show the machine and its backends"),
+    "contract": (contract, "test a backend"),
 }
 # These start a server, and pass it the flags that they do not know.
 _FORWARDING = ("bench", "chat")

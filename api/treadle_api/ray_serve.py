@@ -17,8 +17,8 @@ from treadle_api.cluster.engines import RayEngines
 from treadle_api.flags.reading import understand_mapping
 from treadle_api.http.app import create_app
 from treadle_api.http.service import Service
+from treadle_api.server.startup import run_model
 from treadle_api.settings import ServerSettings
-from treadle_api.startup import run_model
 
 __all__ = ["application"]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from benchmarks.records import Measurement
-from treadle_api.bench.workloads import Workload
+from treadle_api.commands.bench.workloads import Workload
 
 # One measurement for each of the engine's settings that may be its best for the workload.
 Runner = Callable[[Workload], Iterator[Measurement]]

@@ -11,10 +11,10 @@ from benchmarks.machine import cpu_flags
 from benchmarks.memory import peak_memory
 from benchmarks.records import LLAMA, Measurement
 from treadle import TreadleError
-from treadle_api.bench.client import Client
-from treadle_api.bench.load import measure
-from treadle_api.bench.server import running_server
-from treadle_api.bench.workloads import WARM_UP, Workload
+from treadle_api.commands.bench.client import Client
+from treadle_api.commands.bench.load import measure
+from treadle_api.commands.bench.server import running_server
+from treadle_api.commands.bench.workloads import WARM_UP, Workload
 
 # No prompt recurs, so saving or matching old ones would only cost it time.
 _COMMON_FLAGS = "--cache-ram 0 --no-cache-prompt"

@@ -9,8 +9,8 @@ from pathlib import Path
 from benchmarks.engines import Runner
 from benchmarks.records import OPENVINO, Measurement
 from treadle import TreadleError
-from treadle_api.bench.results import Timing, summarize
-from treadle_api.bench.workloads import SAMPLING, WARM_UP, Workload, random_prompt
+from treadle_api.commands.bench.results import Timing, summarize
+from treadle_api.commands.bench.workloads import SAMPLING, WARM_UP, Workload, random_prompt
 
 _WORKER = Path(__file__).with_name("openvino_worker.py")
 # The cache, in GB, is made in advance so that no workload pays for growing it.

@@ -11,10 +11,10 @@ from benchmarks.engines import Runner
 from benchmarks.machine import measure_limits
 from benchmarks.memory import peak_memory
 from benchmarks.records import TREADLE, Measurement
-from treadle_api.bench.client import Client
-from treadle_api.bench.load import measure
-from treadle_api.bench.server import Server, running_server, treadle_command
-from treadle_api.bench.workloads import WARM_UP, Workload
+from treadle_api.commands.bench.client import Client
+from treadle_api.commands.bench.load import measure
+from treadle_api.commands.bench.server import Server, running_server, treadle_command
+from treadle_api.commands.bench.workloads import WARM_UP, Workload
 
 _IDLE_SECONDS = 5
 

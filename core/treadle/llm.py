@@ -5,12 +5,12 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle.checkpoints.finding import find_model
 from treadle.completion import Completion, TokenLogprob
 from treadle.config import EngineConfig
 from treadle.engine.engine import Engine
-from treadle.engine.messages import Score
 from treadle.engine.model import load_model
+from treadle.messages import Score
+from treadle.models.finding import find_model
 from treadle.sampling_params import SamplingParams
 from treadle.text.chat import Chat
 from treadle.text.frontend import Frontend

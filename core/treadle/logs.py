@@ -1,6 +1,10 @@
-"""The log format of Treadle's own processes. As a library, Treadle sets up no logging."""
+"""The log and the progress bar of Treadle's own processes. The library sets up no logging."""
 
 import logging
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 LEVELS = ("debug", "info", "warning", "error", "critical")
 
@@ -14,3 +18,11 @@ def log_to_stderr(level: str = "info") -> None:
 def printable(text: str) -> str:
     """Users' text for the log: it can neither start a line nor steer a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def progress_bar() -> "Progress":
+    """On stderr, so that a command's result can be piped."""
+    from rich.console import Console  # slow to import
+    from rich.progress import Progress
+
+    return Progress(console=Console(stderr=True), redirect_stdout=False)

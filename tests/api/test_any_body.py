@@ -12,8 +12,8 @@ from openai.types.responses import response_create_params
 
 from tests.support.chat_models import TOOLS, WEATHER
 from tests.support.specification import events
-from treadle_api.http.bodies import completions
-from treadle_api.http.responses.body import ResponsesBody
+from treadle_api.http.openai.bodies import completions
+from treadle_api.http.openai.responses.body import ResponsesBody
 
 HELLO = [{"role": "user", "content": "hello"}]
 CALL = {"name": "weather", "arguments": "{}"}

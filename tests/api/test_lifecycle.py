@@ -152,7 +152,8 @@ def test_a_client_that_stops_reading_is_set_aside_and_does_not_prevent_an_exit(e
 
 
 def test_the_port_opens_before_the_slow_imports():
-    code = "import sys, treadle_api.server; print({'torch', 'transformers'} & set(sys.modules))"
+    code = "import sys, treadle_api.server.process\n"
+    code += "print({'torch', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

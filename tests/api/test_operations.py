@@ -21,12 +21,12 @@ from tests.support.scripted import ScriptedEngine, scripted_server
 from tests.support.servers import wait_until
 from treadle import TreadleError
 from treadle.config import EngineConfig
-from treadle.engine.handle import Outage
-from treadle.engine.messages import Limits, Stats
+from treadle.messages import Limits, Stats
 from treadle.text.frontend import Frontend
 from treadle.text.loading import open_tokenizer
+from treadle.workers.engines import Outage
 from treadle_api.http import uploads
-from treadle_api.load import Throughput
+from treadle_api.http.load import Throughput
 from treadle_api.settings import ServerSettings
 
 POST = b"POST /v1/completions HTTP/1.1\r\nhost: test\r\n"

@@ -9,8 +9,8 @@ import pytest
 
 from tests.bench import mock_server
 from treadle import TreadleError
-from treadle_api.bench import command, server
-from treadle_api.bench.client import Client
+from treadle_api.commands.bench import command, server
+from treadle_api.commands.bench.client import Client
 
 SMALL = ["--input-tokens", "8", "--output-tokens", "4"]
 
@@ -134,6 +134,6 @@ def test_server_flags_before_the_model():
 
 
 def test_importing_the_command_is_light():
-    script = "import sys, treadle_api.bench.command; print(*sys.modules)"
+    script = "import sys, treadle_api.commands.bench.command; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert not modules & {"torch", "httpx", "rich", "psutil"}

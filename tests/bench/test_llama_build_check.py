@@ -7,7 +7,7 @@ from benchmarks.engines import llama_server
 from benchmarks.engines.llama_server import llama_runner, require_native_build
 from tests.bench import mock_server
 from treadle import TreadleError
-from treadle_api.bench.workloads import WORKLOADS
+from treadle_api.commands.bench.workloads import WORKLOADS
 
 ZEN_3 = {"sse4_2", "avx", "avx2", "fma", "f16c"}
 AVX2_LOG = "system_info: n_threads = 2 / 2 | CPU : AVX = 1 | AVX2 = 1 | F16C = 1 | FMA = 1 |"

@@ -15,8 +15,8 @@ from benchmarks.records import (
 from benchmarks.report import write_report
 from benchmarks.tables import results_markdown
 from treadle import TreadleError
-from treadle_api.bench.results import Timing, summarize
-from treadle_api.bench.workloads import WORKLOADS
+from treadle_api.commands.bench.results import Timing, summarize
+from treadle_api.commands.bench.workloads import WORKLOADS
 
 
 def new_record(model="qwen2.5-1.5b", threads=2):

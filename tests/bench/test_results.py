@@ -1,7 +1,7 @@
 import pytest
 
-from treadle_api.bench.results import Latency, Timing, summarize, summarize_stall
-from treadle_api.bench.workloads import Workload
+from treadle_api.commands.bench.results import Latency, Timing, summarize, summarize_stall
+from treadle_api.commands.bench.workloads import Workload
 
 
 def test_rates_and_latencies():

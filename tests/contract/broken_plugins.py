@@ -5,10 +5,8 @@ from dataclasses import replace
 import torch
 
 from treadle.backend import Device, Linear, Probe, Unavailable, hookimpl
-from treadle.interpreter import Interpreter
-from treadle.reference.attention import PagedCache, attention
-from treadle.reference.linear import matmul
-from treadle.reference.sampler import draw_tokens
+from treadle.runtime.interpreter import Interpreter
+from treadle.runtime.reference import PagedCache, attention, draw_tokens, matmul
 
 
 class Sound:

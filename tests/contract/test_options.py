@@ -6,8 +6,8 @@ from tests.contract.broken_plugins import Sound
 from treadle import LLM, TreadleError
 from treadle.backend import hookimpl
 from treadle.config import EngineConfig, parse_options
-from treadle.host.plugin import load_plugin
-from treadle.host.start import start_backend
+from treadle.contract.self_test import start_backend
+from treadle.runtime.plugins import load_plugin
 from treadle_api.cli import main
 
 

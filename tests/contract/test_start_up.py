@@ -13,9 +13,9 @@ from tests.contract import broken_plugins as broken
 from tests.support.servers import SERVE
 from treadle import LLM, TreadleError
 from treadle.config import EngineConfig
+from treadle.contract.self_test import start_backend
 from treadle.errors import describe
-from treadle.host.selection import load_plugins
-from treadle.host.start import start_backend
+from treadle.runtime.selection import load_plugins
 
 
 def start(backend="auto"):

@@ -8,8 +8,8 @@ import pytest
 from treadle import LLM, SamplingParams, TreadleError
 from treadle.backend import CONTRACT_VERSION, Device, Probe, hookimpl
 from treadle.config import EngineConfig
-from treadle.host.plugin import load_plugin
-from treadle.host.selection import load_plugins, rank_backends
+from treadle.runtime.plugins import load_plugin
+from treadle.runtime.selection import load_plugins, rank_backends
 
 
 class Offering:

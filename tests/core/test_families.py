@@ -12,7 +12,7 @@ import transformers
 
 from tests.support import backends, models
 from treadle import LLM, SamplingParams, TreadleError
-from treadle.contract.threads import one_torch_thread
+from treadle.contract.assertions import one_torch_thread
 from treadle.models.families import read_layout
 
 TOKENS = models.random_tokens(150)  # past every window, and every original context

@@ -9,12 +9,11 @@ from transformers import AutoTokenizer
 
 from tests.support import backends, models
 from treadle import LLM, SamplingParams, TreadleError
-from treadle.checkpoints.finding import find_model
-from treadle.checkpoints.loading import load_weights
-from treadle.checkpoints.opening import open_checkpoint
 from treadle.config import EngineConfig
 from treadle.engine.model import load_model
 from treadle.models.families import read_layout
+from treadle.models.finding import find_model
+from treadle.models.loading import load_weights, open_checkpoint
 
 EXACT = {"load_in_low_bit": "fp32", "kv_cache_dtype": "float32"}
 

@@ -1,4 +1,4 @@
-from treadle.engine.pacing import Pacer
+from treadle.engine.scheduler import Pacer
 
 
 def test_steps_are_short_while_anyone_streams():

@@ -8,11 +8,11 @@ from safetensors.torch import save_file
 
 from treadle import TreadleError
 from treadle.backend import WEIGHT_FORMATS
-from treadle.checkpoints.loading import read_weight
 from treadle.checkpoints.quantize import quantize
-from treadle.checkpoints.safetensors_files import SafetensorsFiles
+from treadle.checkpoints.safetensors import SafetensorsFiles
 from treadle.config import FORMATS
 from treadle.models.layout import WeightSource
+from treadle.models.loading import read_weight
 
 GGUF_KINDS = {
     "sym_int4": "Q4_0",

@@ -11,7 +11,7 @@ from tests.support import chat_models, models
 from tests.support.chat_models import TOOLS, WEATHER
 from treadle import InvalidRequestError, SamplingParams
 from treadle.config import EngineConfig
-from treadle.engine.messages import Update
+from treadle.messages import Update
 from treadle.text.chat import Chat
 
 HELLO = [{"role": "user", "content": "hello"}]

@@ -2,7 +2,7 @@ import pytest
 
 from treadle import TreadleError
 from treadle.config import EngineConfig, parse_size
-from treadle.engine.cache_size import check_weights_fit, plan_cache
+from treadle.engine.cache.size import check_weights_fit, plan_cache
 from treadle.resources import available_memory, choose_threads
 
 GB = 10**9

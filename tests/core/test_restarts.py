@@ -15,11 +15,11 @@ from tests.support import models
 from tests.support.engines import alone, job_of, model_of, tokenizer_json
 from treadle import TreadleError
 from treadle.config import EngineConfig
-from treadle.engine import process
-from treadle.engine.child import Death
 from treadle.engine.engine import Engine
-from treadle.engine.process import EngineProcess
 from treadle.engine.worker import introduce, take_turn
+from treadle.workers import pool
+from treadle.workers.child import Death
+from treadle.workers.pool import EngineProcess
 
 POISON = 299
 HARMLESS = {"logit_bias": {POISON: -100.0}}
@@ -40,13 +40,13 @@ async def handle_on(folder, fault=lambda batch: None, load=lambda label: None, s
     class Child:
         def __init__(self, stall_timeout, placement, label):
             self.label, self.model = label, model_of(folder, copy=label)
-            self.inbox, self.slate, self.is_warm = [], [], False
+            self.inbox, self.at_work, self.is_warm = [], [], False
 
         def send(self, message):
             self.inbox.append(message)
 
         def note(self, job_ids):
-            self.slate = job_ids
+            self.at_work = job_ids
 
         def step(self, batch):
             if self.is_warm:
@@ -67,7 +67,7 @@ async def handle_on(folder, fault=lambda batch: None, load=lambda label: None, s
                     await asyncio.sleep(0)
                     receive(take_turn(engine, messages))
             except Crash as crash:
-                return Death("It died.", self.slate, crash.was_killed)
+                return Death("It died.", self.at_work, crash.was_killed)
 
     handle = EngineProcess(placements=[None] * size, child=Child)
     handle.use_tokenizer(tokenizer_json)
@@ -234,7 +234,7 @@ def test_restarts_that_keep_failing_end_with_the_cause(qwen):
 
 
 def test_a_reader_that_falls_behind_holds_no_blocks_and_misses_nothing(qwen, monkeypatch):
-    monkeypatch.setattr(process, "MOST_UNREAD", 10)
+    monkeypatch.setattr(pool, "MOST_UNREAD", 10)
     slow, quick = (job_of([id], id, 95, temperature=1) for id in range(2))
 
     async def main():

@@ -6,10 +6,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from treadle.engine.blocks import BlockPool
-from treadle.engine.messages import Job
+from treadle.engine.cache.blocks import BlockPool
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import Sequence
+from treadle.messages import Job
 
 SIZE, BLOCKS = 6, 8
 STEMS = [[0] * 30, [0] * 10 + [1] * 20, [0, 1] * 15]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.support import models
 from treadle import SamplingParams
 from treadle.config import EngineConfig
-from treadle.engine.messages import Job, Limits, Update
+from treadle.messages import Job, Limits, Update
 from treadle.text.chat import Chat
 from treadle.text.frontend import Frontend
 from treadle.text.loading import open_tokenizer

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from treadle.engine.watchdog import Watchdog
+from treadle.workers.child import Watchdog
 
 TIMEOUT = 0.2
 ASLEEP, SPINNING = "import time; time.sleep(99)", "while True: pass"

@@ -4,7 +4,7 @@ import pytest
 
 from treadle import TreadleError, __version__
 from treadle.config import EngineConfig
-from treadle.host.selection import load_plugins, rank_backends
+from treadle.runtime.selection import load_plugins, rank_backends
 from treadle_cpu_native import _native
 
 

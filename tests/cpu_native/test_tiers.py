@@ -7,8 +7,8 @@ import pytest
 from tests.support import backends
 from treadle import TreadleError
 from treadle.config import EngineConfig
-from treadle.host.plugin import Plugin
-from treadle.host.selection import rank_backends
+from treadle.runtime.plugins import Plugin
+from treadle.runtime.selection import rank_backends
 from treadle_cpu_native import _native
 from treadle_cpu_native.tiers import probe_tiers
 

@@ -11,11 +11,11 @@ import torch
 from tests.support import models
 from tests.support.weight_files import assert_same_logprobs, random_model
 from treadle import TreadleError
-from treadle.checkpoints.finding import find_model
-from treadle.checkpoints.opening import open_checkpoint
-from treadle.checkpoints.planning import warn_of_unused
 from treadle.config import EngineConfig
 from treadle.models.families import read_layout
+from treadle.models.finding import find_model
+from treadle.models.loading import open_checkpoint
+from treadle.models.planning import warn_of_unused
 from treadle.text.defaults import Defaults, read_defaults
 from treadle.text.loading import open_tokenizer
 

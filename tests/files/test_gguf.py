@@ -12,14 +12,13 @@ from gguf import GGMLQuantizationType as Kind
 from tests.support import models
 from tests.support.weight_files import TOKENS, assert_same_logprobs, random_model, save_gguf
 from treadle import LLM, SamplingParams, TreadleError
-from treadle.checkpoints.finding import find_model
 from treadle.checkpoints.gguf.header import TENSOR_FORMATS
-from treadle.checkpoints.loading import read_weight
-from treadle.checkpoints.opening import open_checkpoint
-from treadle.checkpoints.planning import bytes_by_format
 from treadle.config import EngineConfig
-from treadle.low_bit.conversion import save_quantized
 from treadle.models.families import read_layout
+from treadle.models.finding import find_model
+from treadle.models.loading import open_checkpoint, read_weight
+from treadle.models.planning import bytes_by_format
+from treadle.quantization.convert import save_quantized
 from treadle.text.defaults import read_defaults
 from treadle.text.loading import open_tokenizer
 

@@ -20,7 +20,7 @@ from treadle.checkpoints.weight_files import gguf_names
 FIND = """
 import json, sys
 from treadle import TreadleError
-from treadle.checkpoints.finding import find_model
+from treadle.models.finding import find_model
 from treadle.config import EngineConfig
 
 def outcome(model, revision=None):

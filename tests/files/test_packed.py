@@ -8,8 +8,8 @@ import torch
 from tests.support import models
 from tests.support.weight_files import TOKENS, assert_same_logprobs, random_model
 from treadle import LLM, SamplingParams, TreadleError
-from treadle.checkpoints.finding import find_model
 from treadle.config import EngineConfig
+from treadle.models.finding import find_model
 
 GROUP = 64  # so that the last group of a row is short
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True}

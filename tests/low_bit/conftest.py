@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.support.models import PROSE, save_model
-from treadle_api import eval_command, quantize_command
+from treadle_api.commands import evaluate as eval_command
+from treadle_api.commands import quantize as quantize_command
 
 
 @pytest.fixture(scope="package")

@@ -6,9 +6,9 @@ import torch
 
 from treadle import TreadleError
 from treadle.backend import WEIGHT_FORMATS
-from treadle.checkpoints.opening import open_checkpoint
 from treadle.checkpoints.quantize import quantize
-from treadle.low_bit.rounding import InputMoments, round_for_outputs
+from treadle.models.loading import open_checkpoint
+from treadle.quantization.gptq import InputMoments, round_for_outputs
 
 
 def rounded(values, inputs, original, format):

@@ -7,9 +7,9 @@ import torch
 
 from tests.support import models
 from treadle.config import EngineConfig
-from treadle.contract.threads import one_torch_thread
-from treadle.low_bit.conversion import save_quantized
-from treadle.low_bit.evaluation import backend_predictor, evaluate
+from treadle.contract.assertions import one_torch_thread
+from treadle.quantization.convert import save_quantized
+from treadle.quantization.evaluate import backend_predictor, evaluate
 
 FAMILIES = {
     "gemma2": {"head_dim": 32, "sliding_window": 20, "final_logit_softcapping": 3.0},

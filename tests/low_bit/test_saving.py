@@ -10,12 +10,12 @@ from safetensors.torch import load_file, save_file
 from tests.support.models import PROSE, edit_json
 from treadle import LLM, SamplingParams, TreadleError
 from treadle.backend import WEIGHT_FORMATS, Weight
-from treadle.checkpoints.opening import open_checkpoint
+from treadle.checkpoints.saved.packing import planes
+from treadle.checkpoints.saved.writer import write_folder
 from treadle.config import FORMATS, EngineConfig
-from treadle.low_bit import conversion
-from treadle.low_bit.conversion import save_quantized
-from treadle.low_bit.packing import planes
-from treadle.low_bit.writing import write_folder
+from treadle.models.loading import open_checkpoint
+from treadle.quantization import convert
+from treadle.quantization.convert import save_quantized
 
 SHARD = "treadle-00001.safetensors"
 
@@ -117,7 +117,7 @@ def test_a_failure_leaves_nothing(treadle, original, tmp_path):
 
 
 def test_sigterm_leaves_nothing(treadle, original, tmp_path, monkeypatch):
-    monkeypatch.setattr(conversion, "read_weight", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(convert, "read_weight", lambda *_: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit):
         treadle("quantize", original, "--load-in-low-bit", "nf4", "--output", tmp_path / "out")
     assert not list(tmp_path.iterdir())

@@ -12,9 +12,8 @@ import pytest
 import torch
 
 from treadle import TreadleError
-from treadle.checkpoints.loading import read_values
-from treadle.checkpoints.opening import open_checkpoint
 from treadle.models.layout import WeightSource
+from treadle.models.loading import open_checkpoint, read_values
 
 NF4 = (-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127)
 # Bits, least code, columns in a group, offsets, units.

@@ -2,7 +2,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from treadle.contract.threads import one_torch_thread
+from treadle.contract.assertions import one_torch_thread
 
 
 @pytest.fixture(autouse=True)

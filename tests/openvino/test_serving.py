@@ -9,8 +9,8 @@ from tests.support.servers import serving
 from treadle import LLM, SamplingParams
 from treadle.config import EngineConfig
 from treadle.engine.engine import Engine
-from treadle.engine.messages import Job
 from treadle.engine.model import load_model
+from treadle.messages import Job
 
 EXACT = {"load_in_low_bit": "fp32", "dtype": "float32", "speculative_method": "off"}
 

@@ -9,11 +9,10 @@ import torch
 from tests.support import backends, models
 from treadle import LLM, SamplingParams
 from treadle.backend import Attention, CacheSpec, Op, Program
-from treadle.checkpoints.loading import load_weights
-from treadle.checkpoints.opening import open_checkpoint
 from treadle.contract import small_model
-from treadle.interpreter import Interpreter
 from treadle.models.families import read_layout
+from treadle.models.loading import load_weights, open_checkpoint
+from treadle.runtime.interpreter import Interpreter
 
 TOKENS = models.random_tokens(150)
 

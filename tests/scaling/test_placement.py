@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 
 from treadle import TreadleError
 from treadle.config import EngineConfig
-from treadle.scaling.cards import find_cards
-from treadle.scaling.placement import divide
-from treadle.scaling.topology import parse_cpus
+from treadle.workers.cards import find_cards
+from treadle.workers.placement import divide, parse_cpus
 
 MB = 1 << 20
 

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from treadle.scaling.routing import Router, prefix_keys
+from treadle.workers.routing import Router, prefix_keys
 
 IDLE = {"a": 0, "b": 0, "c": 0}
 

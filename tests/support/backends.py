@@ -5,16 +5,15 @@ from itertools import pairwise
 import torch
 
 from treadle.backend import CacheSpec, Setup
-from treadle.checkpoints.loading import load_weights
-from treadle.checkpoints.opening import open_checkpoint
 from treadle.engine.batching import make_batch
-from treadle.engine.messages import Job
 from treadle.engine.scheduler import Slice
 from treadle.engine.sequence import Sequence
-from treadle.host.kernels import open_kernels
-from treadle.host.plugin import load_plugin
-from treadle.interpreter import Interpreter
+from treadle.messages import Job
 from treadle.models.families import read_layout
+from treadle.models.loading import load_weights, open_checkpoint
+from treadle.runtime.interpreter import Interpreter
+from treadle.runtime.kernels import open_kernels
+from treadle.runtime.plugins import load_plugin
 
 
 def tiers():

@@ -9,7 +9,7 @@ from msgspec import msgpack
 
 from tests.support import models
 from tests.support.scripted import ScriptedEngine, scripted_server
-from treadle.engine.messages import Job, Limits, Update
+from treadle.messages import Job, Limits, Update
 from treadle.text.frontend import Frontend
 from treadle.text.tokenizer import Tokenizer
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from tests.support import models
 from treadle.config import EngineConfig
 from treadle.engine.engine import Engine
-from treadle.engine.messages import Job
 from treadle.engine.model import load_model
+from treadle.messages import Job
 
 
 @functools.cache

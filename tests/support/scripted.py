@@ -11,10 +11,10 @@ import httpx
 from hypercorn.asyncio import serve
 
 from tests.support.servers import wait_until
-from treadle.engine.messages import Description, Stats, Update
+from treadle.messages import Description, Stats, Update
 from treadle_api.http.app import create_app
 from treadle_api.http.service import Service
-from treadle_api.listener import http_config, listen, url_of
+from treadle_api.server.listener import http_config, listen, url_of
 from treadle_api.settings import ServerSettings
 
 

@@ -10,14 +10,13 @@ from gguf import GGMLQuantizationType as Kind
 
 from tests.support import backends, models
 from treadle.backend import CacheSpec
-from treadle.checkpoints.finding import find_model
-from treadle.checkpoints.loading import load_weights
-from treadle.checkpoints.opening import open_checkpoint
-from treadle.checkpoints.planning import separate_unlike_parts
 from treadle.config import EngineConfig
-from treadle.contract.threads import one_torch_thread
-from treadle.interpreter import Interpreter
+from treadle.contract.assertions import one_torch_thread
 from treadle.models.families import read_layout
+from treadle.models.finding import find_model
+from treadle.models.loading import load_weights, open_checkpoint
+from treadle.models.planning import separate_unlike_parts
+from treadle.runtime.interpreter import Interpreter
 
 TOKENS = models.random_tokens(70)
 # Where each block of the k-formats has its float16 units. The package cannot quantize to them.

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import backends
-from treadle.contract.threads import one_torch_thread
+from treadle.contract.assertions import one_torch_thread
 
 NEEDS = {
     "sycl": "needs the SYCL library: `make xpu`, then `pytest tests/xpu --xpu-kernels sycl`",

@@ -9,8 +9,8 @@ import pytest
 from treadle import TreadleError
 from treadle.backend import Device, Probe
 from treadle.config import EngineConfig
-from treadle.host.plugin import Plugin, load_plugin
-from treadle.host.selection import rank_backends
+from treadle.runtime.plugins import Plugin, load_plugin
+from treadle.runtime.selection import rank_backends
 from treadle_xpu_sycl.sycl import abi, library, probe
 
 GB = 10**9

@@ -16,12 +16,12 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from treadle.config import EngineConfig
-from treadle.engine.handle import Outage
-from treadle.engine.messages import Description, Job, Limits, Stats, Update
-from treadle.engine.process import MOST_UNREAD
-from treadle.engine.supervisor import STOPPED, add_stats
 from treadle.errors import describe
-from treadle.scaling.routing import Router, prefix_keys
+from treadle.messages import Description, Job, Limits, Stats, Update
+from treadle.workers.engines import Outage
+from treadle.workers.pool import MOST_UNREAD
+from treadle.workers.routing import Router, prefix_keys
+from treadle.workers.supervisor import STOPPED, add_stats
 from treadle_api.cluster.replica import Status
 
 _log = logging.getLogger(__name__)

@@ -11,13 +11,13 @@ from typing import Any
 from msgspec.structs import replace
 from ray import serve
 
-from treadle.checkpoints.finding import find_model
 from treadle.config import EngineConfig
-from treadle.engine.handle import Outage
-from treadle.engine.messages import Description, Job, Limits, Stats, Update
-from treadle.engine.process import EngineProcess
+from treadle.engine.wire import Placement
 from treadle.logs import log_to_stderr
-from treadle.scaling.placement import Placement
+from treadle.messages import Description, Job, Limits, Stats, Update
+from treadle.models.finding import find_model
+from treadle.workers.engines import Outage
+from treadle.workers.pool import EngineProcess
 from treadle_api.settings import ServerSettings
 
 

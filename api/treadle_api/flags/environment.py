@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from treadle import TreadleError
-from treadle.scaling.topology import parse_cpus
+from treadle.workers.placement import parse_cpus
 
 _KEYS = ("TREADLE_API_KEY", "VLLM_API_KEY")
 _CACHE = "VLLM_CPU_KVCACHE_SPACE"

@@ -4,10 +4,10 @@ from argparse import BooleanOptionalAction
 from typing import Any
 
 from treadle.config import CHOICES, EngineConfig
-from treadle.host.discovery import installed_backends
+from treadle.runtime.discovery import installed_backends
 from treadle.text.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
-from treadle_api.backend_flags import BACKEND_OPTION
 from treadle_api.flags import values
+from treadle_api.flags.backend import BACKEND_OPTION
 from treadle_api.flags.flag import Flag
 from treadle_api.settings import CHOICES as SERVER_CHOICES
 from treadle_api.settings import ServerSettings

@@ -12,10 +12,10 @@ from treadle import TreadleError
 from treadle_api.http.access import Drain, RequireKey
 from treadle_api.http.delivery import error_response
 from treadle_api.http.monitoring import monitoring_routes
+from treadle_api.http.openai.routes import api_routes
 from treadle_api.http.page import page_routes
 from treadle_api.http.request_log import RequestLog
 from treadle_api.http.root_path import RootPath
-from treadle_api.http.routes import api_routes
 from treadle_api.http.service import Service
 from treadle_api.http.uploads import LimitUploads
 

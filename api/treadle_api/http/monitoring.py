@@ -4,10 +4,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from treadle.engine.handle import Engines
+from treadle.workers.engines import Engines
 from treadle_api.http.delivery import json_response
+from treadle_api.http.load import load_by_engine, total_load
 from treadle_api.http.service import Service
-from treadle_api.load import load_by_engine, total_load
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4"
 

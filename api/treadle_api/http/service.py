@@ -6,15 +6,15 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
 
-from treadle.engine.handle import Engines
-from treadle.engine.messages import Update
+from treadle.messages import Update
 from treadle.text.frontend import Frontend
 from treadle.text.reply import Piece, Reply
+from treadle.workers.engines import Engines
 from treadle_api.http.errors import StatusError
+from treadle_api.http.load import Throughput
+from treadle_api.http.metrics import Metrics
 from treadle_api.http.request_log import Record
 from treadle_api.http.timing import Timing, prompts_of
-from treadle_api.load import Throughput
-from treadle_api.metrics import Metrics
 from treadle_api.settings import ServerSettings
 
 _log = logging.getLogger(__name__)

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Sequence
 
-from treadle.engine.messages import Update
+from treadle.messages import Update
 from treadle.text.reply import Reply
-from treadle_api.metrics import Metrics
+from treadle_api.http.metrics import Metrics
 
 
 class Timing:

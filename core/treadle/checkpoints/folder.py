@@ -1,14 +1,16 @@
-"""Reads the small files of a model's folder."""
+"""Reads the small files of a model's folder, and says what is wrong with a file that is damaged."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from treadle.checkpoints.damage import unreadable
 from treadle.errors import TreadleError, describe
 
 # In a folder made from a GGUF file's metadata, this holds the path of the file.
 GGUF_POINTER = "gguf.path"
+_LFS_POINTER = b"version https://git-lfs"
+_DOWNLOAD = "It may be cut off: download it again."
 
 
 def read_text(path: Path) -> str:
@@ -72,3 +74,21 @@ def _with_one_rotary(settings: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("it has both rope_scaling and rope_parameters for each type of layer")
     kept = {key: saved[key] for key in ("rope_theta", "partial_rotary_factor") if key in saved}
     return settings | {"rope_scaling": None, "rope_parameters": kept | added}
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+    return False
+
+
+def unreadable(path: Path, error: BaseException, remedy: str = _DOWNLOAD) -> TreadleError:
+    if isinstance(error, PermissionError):
+        return TreadleError(f"{path} may not be read by this user. Change its permissions.")
+    if not path.exists():
+        return TreadleError(f"{path} is missing. Download the whole model again.")
+    if is_lfs_pointer(path):
+        return TreadleError(
+            f"{path} is a Git LFS pointer, not the file. Run `git lfs pull` in its folder."
+        )
+    return TreadleError(f"{path} cannot be read ({describe(error)}). {remedy}")

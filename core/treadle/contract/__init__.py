@@ -5,7 +5,7 @@ def test_contract(check):
     check.run()
 """
 
-from treadle.contract.judging import ContractError
+from treadle.contract.assertions import ContractError
 from treadle.contract.suite import Check, checks
 
 __all__ = ["Check", "ContractError", "checks"]

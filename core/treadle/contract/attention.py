@@ -2,10 +2,10 @@
 
 import torch
 
+from treadle.contract.assertions import require, require_close
 from treadle.contract.filled_cache import FilledCache, Heads
 from treadle.contract.inputs import Span
-from treadle.contract.judging import require, require_close
-from treadle.host.kernels import Kernels
+from treadle.runtime.kernels import Kernels
 
 MIXED = [
     Span(0, 0, 1),

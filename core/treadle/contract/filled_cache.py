@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from treadle.backend import Attention, CacheSpec
+from treadle.contract.assertions import ROUNDING, require_close, unchanged
 from treadle.contract.inputs import Pages, Random, Span, gather, indexes
-from treadle.contract.judging import ROUNDING, require_close, unchanged
-from treadle.host.kernels import Kernels
+from treadle.runtime.kernels import Kernels
 
 _LAYERS = 2
 _FLOAT32_ERROR = 2e-5

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from treadle.backend import Weight
+from treadle.contract.assertions import ROUNDING, require, require_close, require_form, unchanged
 from treadle.contract.inputs import Random, indexes
-from treadle.contract.judging import ROUNDING, require, require_close, require_form, unchanged
 from treadle.contract.weights import encode, extreme_weight, fitting_columns, magnitudes
-from treadle.host.kernels import Kernels
+from treadle.runtime.kernels import Kernels
 
 # Both sides of the usual tile sizes, of a switch to unpacking, and of a split into slices.
 BATCHES = (*range(1, 20), 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65, 127, 128, 129)

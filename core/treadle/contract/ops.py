@@ -28,12 +28,12 @@ from treadle.backend import (
     Split,
 )
 from treadle.backend.program import Function
+from treadle.contract.assertions import ROUNDING, require_close, require_form
 from treadle.contract.inputs import Pages, Random, Span, indexes
-from treadle.contract.judging import ROUNDING, require_close, require_form
 from treadle.contract.weights import encode, fitting_columns
-from treadle.host.kernels import Kernels
-from treadle.interpreter import Interpreter
 from treadle.models.layout import ProgramBuilder
+from treadle.runtime.interpreter import Interpreter
+from treadle.runtime.kernels import Kernels
 
 _WIDTH, _HEAD = 78, 26  # neither is a multiple of a vector
 _SPANS = (Span(0, 0, 21), Span(1, 60, 62))

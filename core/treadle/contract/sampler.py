@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from treadle.backend import Draws
+from treadle.contract.assertions import require, require_form, unchanged
 from treadle.contract.inputs import Random, indexes
-from treadle.contract.judging import require, require_form, unchanged
-from treadle.host.kernels import Kernels
-from treadle.reference.sampler import draw_tokens
+from treadle.runtime.kernels import Kernels
+from treadle.runtime.reference import draw_tokens
 
 SETTINGS: tuple[Mapping[str, float], ...] = (
     {},

@@ -1,14 +1,54 @@
-"""The few checks that run at every start, before any weight is loaded."""
+"""Opens the best backend that passes the few checks which run at every start."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from treadle.backend import Setup
+from treadle.config import EngineConfig
 from treadle.contract import attention, matmul, ops, sampler, step
-from treadle.contract.judging import explain
+from treadle.contract.assertions import explain, one_torch_thread
 from treadle.contract.small_model import usual_model
-from treadle.contract.threads import one_torch_thread
-from treadle.host.kernels import Kernels
-from treadle.host.signatures import SkewError
+from treadle.errors import TreadleError
+from treadle.models.planning import default_format
+from treadle.runtime.kernels import Kernels, open_kernels
+from treadle.runtime.plugins import Plugin, SkewError, as_unavailable
+from treadle.runtime.selection import Choice, rank_backends
+
+_log = logging.getLogger(__name__)
+
+
+def start_backend(
+    config: EngineConfig,
+    plugins: Sequence[Plugin],
+    threads: int,
+    warn: Callable[[str], None] = _log.warning,
+    formats: Sequence[str] = (),
+) -> tuple[Choice, Kernels]:
+    """Only what the settings leave to `auto` is ever given up for the next best.
+
+    `formats` are those of the model's weights, where there is a model.
+    """
+    formats = formats or (default_format(config.load_in_low_bit),)
+    failure = ""
+    for choice in rank_backends(config, plugins, formats):
+        if failure:
+            warn(failure)
+        setup = Setup(
+            device=choice.device,
+            threads=threads,
+            dtype=config.dtype,
+            options=config.backend_options,
+        )
+        try:
+            kernels = open_kernels(choice.plugin.hooks, setup)
+            self_test(kernels, config.dtype, formats[0], choice.cache_dtype, formats[1:])
+        except Exception as error:
+            failure = choice.plugin.explain(as_unavailable(error, choice.device.tier))
+        else:
+            return choice, kernels
+    # Outside the handler: the plugin's exception, which may hold tensors, is not chained.
+    raise TreadleError(failure)
 
 
 def self_test(

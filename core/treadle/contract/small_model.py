@@ -17,13 +17,13 @@ from treadle.backend import (
     Rotary,
     Step,
 )
+from treadle.contract.assertions import require_form, unchanged
 from treadle.contract.inputs import Pages, Random, Span, gather, indexes
-from treadle.contract.judging import require_form, unchanged
 from treadle.contract.weights import encode
-from treadle.host.kernels import Kernels
-from treadle.interpreter import Interpreter
 from treadle.models import names
 from treadle.models.decoder import Decoder, Layer, lay_out
+from treadle.runtime.interpreter import Interpreter
+from treadle.runtime.kernels import Kernels
 
 
 def _layers(head_size: int, *windows: int | None, turned: int | None = None) -> tuple[Layer, ...]:

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from treadle.backend import CacheSpec, Op, Program, Setup
+from treadle.contract.assertions import require, require_close
 from treadle.contract.inputs import Span
-from treadle.contract.judging import require, require_close
 from treadle.contract.small_model import LENGTHS, SmallModel
-from treadle.host.kernels import Kernels, open_kernels
-from treadle.host.plugin import load_plugin
 from treadle.models.decoder import Decoder
-from treadle.reference import plugin as reference_plugin
+from treadle.runtime import reference as reference_plugin
+from treadle.runtime.kernels import Kernels, open_kernels
+from treadle.runtime.plugins import load_plugin
 
 _FLOAT32_ERROR = 1e-4
 # KL divergence in nats, wherever activations or the cache are rounded.

@@ -7,7 +7,7 @@ from functools import cache, partial
 from treadle.backend import WEIGHT_FORMATS, Device, Setup
 from treadle.config import EngineConfig
 from treadle.contract import attention, matmul, ops, sampler, step
-from treadle.contract.judging import ROUNDING, ContractError, explain
+from treadle.contract.assertions import ROUNDING, ContractError, explain, one_torch_thread
 from treadle.contract.small_model import (
     EVEN,
     GEMMA_LIKE,
@@ -17,12 +17,11 @@ from treadle.contract.small_model import (
     WIDE,
     usual_model,
 )
-from treadle.contract.threads import one_torch_thread
 from treadle.errors import TreadleError
-from treadle.host.kernels import Kernels, open_kernels
-from treadle.host.plugin import Plugin
-from treadle.host.selection import device_names, load_plugins, usable_plugins
 from treadle.models.decoder import Decoder
+from treadle.runtime.kernels import Kernels, open_kernels
+from treadle.runtime.plugins import Plugin
+from treadle.runtime.selection import device_names, load_plugins, usable_plugins
 
 # More threads than the work divides among, and than most test machines have cores.
 _CROWD = 9

@@ -9,17 +9,15 @@ from dataclasses import replace
 
 from treadle.config import EngineConfig
 from treadle.engine.batching import make_batch
-from treadle.engine.blocks import BlockPool
+from treadle.engine.cache.blocks import BlockPool
 from treadle.engine.grammar import Constraint, Grammars
-from treadle.engine.messages import Job, Stats, Update
 from treadle.engine.model import Model
-from treadle.engine.outcome import NOT_FINITE, take_draws
-from treadle.engine.pacing import Pacer
-from treadle.engine.sampling import Draw, draw_tokens
-from treadle.engine.scheduler import Scheduler, Slice
+from treadle.engine.sampling import NOT_FINITE, Draw, draw_tokens, take_draws
+from treadle.engine.scheduler import Pacer, Scheduler, Slice
 from treadle.engine.sequence import Sequence
 from treadle.engine.warm_up import warm_up
 from treadle.errors import InvalidRequestError, TreadleError, describe
+from treadle.messages import Job, Stats, Update
 
 _log = logging.getLogger(__name__)
 # With nothing else to do, a step waits this long for a grammar before new jobs get a look.

@@ -10,8 +10,8 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from treadle.engine.messages import Job
 from treadle.errors import InvalidRequestError, TreadleError, describe
+from treadle.messages import Job
 
 _END = "<|end of grammar|>"
 _COMPILERS = 4  # so that a quick grammar need not wait for a slow one

@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from treadle.backend import CacheSpec, Device, Step
-from treadle.checkpoints.loading import load_weights
-from treadle.checkpoints.opening import open_checkpoint
-from treadle.checkpoints.planning import bytes_by_format, separate_unlike_parts, warn_of_unused
 from treadle.config import EngineConfig, format_size
-from treadle.engine.cache_size import check_weights_fit, plan_cache
-from treadle.engine.messages import Limits
-from treadle.host.kernels import Kernels
-from treadle.host.selection import device_names, load_plugins
-from treadle.host.start import start_backend
-from treadle.interpreter import Interpreter
+from treadle.contract.self_test import start_backend
+from treadle.engine.cache.size import check_weights_fit, plan_cache
+from treadle.messages import Limits
 from treadle.models.families import read_layout
+from treadle.models.loading import load_weights, open_checkpoint
+from treadle.models.planning import bytes_by_format, separate_unlike_parts, warn_of_unused
 from treadle.resources import choose_threads
+from treadle.runtime.interpreter import Interpreter
+from treadle.runtime.kernels import Kernels
+from treadle.runtime.selection import device_names, load_plugins
 
 _log = logging.getLogger(__name__)
 

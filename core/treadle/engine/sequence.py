@@ -5,10 +5,10 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.engine.blocks import Prefix
+from treadle.engine.cache.blocks import Prefix
 from treadle.engine.grammar import Constraint
-from treadle.engine.messages import FinishReason, Job, Score
 from treadle.engine.speculation import Drafter
+from treadle.messages import FinishReason, Job, Score
 
 
 class Sequence:

@@ -3,12 +3,12 @@
 import time
 
 from treadle.engine.batching import make_batch
-from treadle.engine.messages import Job
 from treadle.engine.model import Model
 from treadle.engine.sampling import draw_tokens
 from treadle.engine.scheduler import Slice
 from treadle.engine.sequence import Sequence
 from treadle.errors import TreadleError, describe
+from treadle.messages import Job
 
 # Kernels change their method with the size of the batch.
 _SMALL_BATCH, _LARGE_BATCH = 1, 64

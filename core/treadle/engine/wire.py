@@ -1,16 +1,34 @@
-"""Messages between the server and its engine process: a length, then MessagePack."""
+"""What passes between the server and its engine process.
 
+Messages go through a socket, as a length and then MessagePack. The jobs at work are noted in shared
+memory, which outlasts a crash.
+"""
+
+import mmap
+import os
 import struct
+import tempfile
+from array import array
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import msgspec
 
 from treadle.config import EngineConfig
-from treadle.engine.messages import Cancel, Description, Limits, Stats, Update
-from treadle.scaling.placement import Placement
+from treadle.messages import Cancel, Description, Limits, Stats, Update
 
 _LENGTH = struct.Struct("<I")
 _Message = TypeVar("_Message")
+_MOST_JOBS = 1 << 16
+_ID_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Placement:
+    cpus: frozenset[int]
+    threads: int
+    memory: int  # the most bytes of the host's memory; a GPU has its own
+    device: str | None = None
 
 
 class Start(msgspec.Struct, tag=True):
@@ -73,3 +91,29 @@ class Decoder(Generic[_Message]):
             messages.append(self._decoder.decode(self._buffer[_LENGTH.size : end]))
             del self._buffer[:end]
         return messages
+
+
+def create_shared_memory() -> int:
+    if hasattr(os, "memfd_create"):  # which needs no writable folder
+        descriptor = os.memfd_create("treadle-jobs")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, (1 + _MOST_JOBS) * _ID_BYTES)
+    return descriptor
+
+
+class JobsAtWork:
+    """The jobs that the engine is working on, in shared memory: a count, then the ids."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._cells = memoryview(mmap.mmap(descriptor, 0)).cast("q")
+
+    def write(self, job_ids: list[int]) -> None:
+        ids = array("q", job_ids[:_MOST_JOBS])
+        self._cells[0] = 0
+        self._cells[1 : 1 + len(ids)] = ids
+        self._cells[0] = len(ids)
+
+    def read(self) -> list[int]:
+        return self._cells[1 : 1 + self._cells[0]].tolist()

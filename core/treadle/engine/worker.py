@@ -1,4 +1,4 @@
-"""The engine process. Its arguments are the descriptors of its socket and its slate."""
+"""The engine process. Its arguments are the descriptors of its socket and its shared memory."""
 
 import ctypes
 import faulthandler
@@ -20,10 +20,10 @@ import msgspec
 
 from treadle.config import EngineConfig
 from treadle.engine import wire
-from treadle.engine.messages import Cancel, Description, Job, Update
-from treadle.engine.slate import Slate
+from treadle.engine.wire import JobsAtWork
 from treadle.errors import describe
 from treadle.logs import log_to_stderr
+from treadle.messages import Cancel, Description, Job, Update
 from treadle.resources import choose_threads
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class _Server:
         return messages
 
 
-def _load(start: wire.Start, slate: Slate) -> "Engine":
+def _load(start: wire.Start, at_work: JobsAtWork) -> "Engine":
     config, memory = start.config, None
     if placement := start.placement:
         # Before any thread starts or any weight is touched, so that both stay on these cores' node.
@@ -70,7 +70,7 @@ def _load(start: wire.Start, slate: Slate) -> "Engine":
 
     torch.set_num_threads(config.threads or choose_threads()[0])
     model = load_model(config, Path(os.fsdecode(start.folder)), memory)
-    return Engine(model, config, slate.write)
+    return Engine(model, config, at_work.write)
 
 
 def introduce(engine: "Engine", config: EngineConfig) -> wire.Ready:
@@ -104,11 +104,11 @@ def take_turn(engine: "Engine", messages: list[wire.ToEngine]) -> wire.Report:
     return wire.Report(refusals + engine.step(), engine.stats)
 
 
-def _run(server: _Server, slate: Slate) -> None:
+def _run(server: _Server, at_work: JobsAtWork) -> None:
     [start] = [message for message in server.receive(None) if isinstance(message, wire.Start)]
     _set_up_log(start)
     try:
-        engine = _load(start, slate)
+        engine = _load(start, at_work)
     except Exception as error:
         server.send(wire.Failure(describe(error)))
         return
@@ -143,7 +143,7 @@ if __name__ == "__main__":
     faulthandler.enable()
     try:
         with suppress(ConnectionError):
-            _run(_Server(int(sys.argv[1])), Slate(int(sys.argv[2])))
+            _run(_Server(int(sys.argv[1])), JobsAtWork(int(sys.argv[2])))
     except BaseException:
         traceback.print_exc()
         os._exit(1)

@@ -13,7 +13,7 @@ from treadle.errors import TreadleError, describe
 from treadle.models import names
 from treadle.models.decoder import Decoder, Layer, lay_out
 from treadle.models.layout import ModelLayout
-from treadle.models.rotary import read_rotary
+from treadle.models.rope import read_rotary
 from treadle.models.support import check_supported, unsupported
 
 _FUNCTIONS: dict[str, Function] = {

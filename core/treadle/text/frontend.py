@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from treadle.config import EngineConfig
-from treadle.engine.messages import Job, Limits
 from treadle.errors import InvalidRequestError
+from treadle.messages import Job, Limits
 from treadle.sampling_params import SamplingParams
 from treadle.text.chat import Chat, reply_markup, reply_rules, template_arguments
 from treadle.text.defaults import read_defaults

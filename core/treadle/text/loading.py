@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from treadle.checkpoints.damage import is_lfs_pointer, unreadable
-from treadle.checkpoints.finding import find_small_files
-from treadle.checkpoints.folder import read_config, read_json, read_text
+from treadle.checkpoints.folder import is_lfs_pointer, read_config, read_json, read_text, unreadable
 from treadle.config import EngineConfig
 from treadle.errors import TreadleError, describe
+from treadle.models.finding import find_small_files
 from treadle.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)

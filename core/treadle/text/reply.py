@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
-from treadle.engine.messages import FinishReason, Job, Score, Update
 from treadle.errors import InvalidRequestError, TreadleError
+from treadle.messages import FinishReason, Job, Score, Update
 from treadle.text.markup.parser import Parser, Part
 from treadle.text.tokenizer import Tokenizer
 

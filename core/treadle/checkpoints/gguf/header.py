@@ -12,7 +12,7 @@ from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
-from treadle.checkpoints.damage import unreadable
+from treadle.checkpoints.folder import unreadable
 from treadle.checkpoints.weight_files import all_parts
 from treadle.errors import TreadleError
 
@@ -35,7 +35,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class GgufTensor:
     file: Path
     start: int
     shape: tuple[int, ...]
@@ -63,7 +63,7 @@ class Entry:
 class Header:
     path: Path
     metadata: dict[str, Any]
-    tensors: dict[str, Entry]
+    tensors: dict[str, GgufTensor]
 
 
 def read_header(path: Path) -> Header:
@@ -110,7 +110,9 @@ def _parse(path: Path, data: mmap.mmap) -> Header:
                 f"{name} in {path} is {kind}, which is not supported. Use a file in Q4_K_M, or "
                 f"one that has only {', '.join(TENSOR_FORMATS)}."
             )
-        entry = Entry(file=path, start=base + offset, shape=shape, kind=GGMLQuantizationType[kind])
+        entry = GgufTensor(
+            file=path, start=base + offset, shape=shape, kind=GGMLQuantizationType[kind]
+        )
         if math.prod(shape[1:]) % GGML_QUANT_SIZES[entry.kind][0]:
             raise ValueError(f"the rows of {name} are not whole blocks")
         if entry.start + shape[0] * entry.row_bytes > len(data):

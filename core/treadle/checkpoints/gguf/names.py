@@ -2,7 +2,7 @@
 
 import re
 
-from treadle.checkpoints.gguf.header import Entry, Header
+from treadle.checkpoints.gguf.header import GgufTensor, Header
 from treadle.errors import TreadleError
 
 # Each {} is the number of a layer.
@@ -80,7 +80,7 @@ def architecture_of(header: Header) -> str:
     return architecture
 
 
-def renamed_tensors(header: Header) -> dict[str, Entry]:
+def renamed_tensors(header: Header) -> dict[str, GgufTensor]:
     """A tensor with no name here would change the maths, so it is refused."""
     names, renamed = _NAMES[architecture_of(header)], {}
     for name, entry in header.tensors.items():

@@ -1,0 +1,1 @@
+"""One module for each of the `treadle` command's subcommands."""

@@ -1,0 +1,58 @@
+"""`treadle doctor`: what to paste into a bug report."""
+
+import argparse
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from treadle.config import format_size, parse_options
+from treadle_api.flags.backend import add_backend_option
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the same facts as JSON")
+    add_backend_option(parser.add_argument)
+
+
+def run(args: argparse.Namespace) -> int:
+    options = parse_options(args.backend_option)
+
+    from treadle_api.commands.diagnosis import diagnose
+
+    report = diagnose(options)
+    print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
+    return 1 if "error" in report["auto"] else 0
+
+
+def _lines(report: Mapping[str, Any]) -> Iterator[str]:
+    cpu, limits, auto = report["cpu"], report["limits"], report["auto"]
+    yield "Versions: " + ", ".join(f"{name} {text}" for name, text in report["versions"].items())
+    yield f"CPU: {cpu['name']}, {cpu['physical_cores']} cores, {cpu['logical_cores']} threads"
+    yield f"Features: {' '.join(cpu['features']) or 'none reported'}"
+    yield f"Threads: {limits['threads']} ({limits['threads_reason']})"
+    free, total = format_size(limits["memory_available"]), format_size(limits["memory_total"])
+    yield f"Memory: {free} available of {total}"
+    for backend in report["backends"]:
+        yield f"\nBackend {backend['name']} ({backend['package']})"
+        yield from (f"  {line}" for line in _backend_lines(backend))
+    yield ""
+    yield from (f"Warning: {warning}" for warning in auto["warnings"])
+    if "error" in auto:
+        yield f"auto has no choice: {auto['error']}"
+    else:
+        yield "auto chooses {backend} on {device}, tier {tier} ({reason})".format_map(auto)
+
+
+def _backend_lines(backend: Mapping[str, Any]) -> Iterator[str]:
+    for device in backend["devices"]:
+        yield (
+            f"{device['name']}, tier {device['tier']}: score {device['score']}, "
+            f"{format_size(device['memory'])} free, weights {' '.join(device['formats'])}, "
+            f"cache {' '.join(device['cache_dtypes'])}"
+        )
+    for problem in backend["unavailable"]:
+        tier = f"tier {problem['tier']} is " if problem["tier"] else ""
+        state = "broken" if problem["broken"] else "unavailable"
+        yield f"{tier}{state}: {problem['reason']}. {problem['remedy']}".rstrip()
+    for key, text in backend["options"].items():
+        yield f"--backend-option {key}: {text}"

@@ -1,0 +1,45 @@
+"""`treadle serve`. Nothing slow is imported until its flags are known to be good."""
+
+import argparse
+import logging
+import os
+
+from treadle.logs import log_to_stderr
+from treadle_api.flags.environment import bound_cpus
+from treadle_api.flags.reading import add_flags, understand
+
+_log = logging.getLogger(__name__)
+_EPILOG = """\
+vLLM's other common flags are accepted too, with dashes or underscores. One that
+has no effect here is noted in the log; one that cannot be honoured is refused.
+
+examples:
+  treadle serve HuggingFaceTB/SmolLM2-360M-Instruct
+  treadle serve Qwen/Qwen2.5-7B-Instruct --load-in-low-bit sym_int4
+  treadle serve model.Q4_K_M.gguf --host 0.0.0.0 --api-key KEY
+  treadle serve --config server.yaml
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage, parser.epilog = "%(prog)s MODEL [flags]", _EPILOG
+    add_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config, settings, notes = understand(args, os.environ)
+    if cpus := bound_cpus(os.environ):
+        os.sched_setaffinity(0, cpus)
+    log_to_stderr(settings.log_level)
+    for note in notes:
+        _log.info("%s", note)
+
+    from treadle_api.server.process import serve
+
+    if settings.distributed_executor_backend == "ray":
+        from treadle_api.cluster.launch import ray_engines
+
+        serve(config, settings, ray_engines(config, settings))
+    else:
+        serve(config, settings)
+    return 0

@@ -1,0 +1,1 @@
+"""The server process, from binding its port to its shutdown."""

@@ -1,0 +1,72 @@
+"""Finds the model, runs its engines, and makes the service ready, without holding up the port."""
+
+import asyncio
+import gc
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+
+from treadle.config import EngineConfig
+from treadle.text.frontend import Frontend
+from treadle.text.tokenizer import Tokenizer
+from treadle_api.http.service import Service
+
+_log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
+_LOADER = "treadle-loader"
+
+
+async def run_model(service: Service, config: EngineConfig, url: str) -> None:
+    """Runs until it is cancelled, or until the engines fail."""
+    engine = service.engine
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            folder = await in_background(lambda: _find_model(config))
+            tasks.create_task(engine.run(config, folder))
+            tokenizer = await in_background(lambda: _open_tokenizer(config, folder))
+            engine.use_tokenizer(tokenizer.to_json)
+            limits = await asyncio.shield(engine.ready)
+            frontend = await in_background(lambda: Frontend(folder, tokenizer, limits, config))
+            service.start(frontend)
+            gc.freeze()  # a full collection of the imported modules would pause every stream
+            name, context = service.model_name, limits.max_model_len
+            _log.info("Ready: %s at %s/v1, with a context of %d tokens", name, url, context)
+            await service.throughput.watch(service.settings.log_stats)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+# These two import slow libraries, which must not keep the port from answering.
+def _find_model(config: EngineConfig) -> Path:
+    from treadle.models.finding import find_model
+
+    return find_model(config)
+
+
+def _open_tokenizer(config: EngineConfig, folder: Path) -> Tokenizer:
+    from treadle.text.loading import open_tokenizer
+
+    return open_tokenizer(config, folder)
+
+
+async def in_background(work: Callable[[], _Result]) -> _Result:
+    """Like asyncio.to_thread, but stopping the server does not wait for the work to end."""
+    result: Future[_Result] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name=_LOADER, daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+def is_loading() -> bool:
+    """Whether any such work is still going on."""
+    return any(thread.name == _LOADER for thread in threading.enumerate())

@@ -1,0 +1,1 @@
+"""The folder that `treadle quantize` saves."""

@@ -1,0 +1,131 @@
+"""Writes a saved folder, which appears whole or not at all."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from treadle.backend import WEIGHT_FORMATS, Weight
+from treadle.checkpoints.checkpoint import FLOAT_FORMATS
+from treadle.checkpoints.folder import read_json
+from treadle.checkpoints.saved.manifest import MANIFEST, VERSION, SavedTensor
+from treadle.checkpoints.saved.packing import pack, planes
+from treadle.errors import TreadleError, describe
+
+# A checkpoint's name for a tensor, the tensor, and the order of its columns if it has one.
+Item = tuple[str, Weight | Tensor, tuple[int, ...] | None]
+
+_SHARD_BYTES = 500_000_000  # a shard is held in memory until it is written
+_COPIED = (
+    *("generation_config.json", "tokenizer*.json", "*.model", "vocab.*", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template.*"),
+    *("additional_chat_templates/*.jinja", "LICEN[CS]E*", "NOTICE*"),
+)
+
+
+def check_output(output: Path) -> None:
+    try:
+        is_taken = output.exists() and (not output.is_dir() or any(output.iterdir()))
+    except OSError as error:
+        raise _unwritable(output, error) from error
+    if is_taken:
+        raise TreadleError(f"{output} exists and is not an empty folder. Give a new --output.")
+    if output.is_mount() or output == Path.cwd():
+        raise TreadleError(
+            f"{output} is in use, so it cannot be replaced in one step. "
+            "Give a new folder inside it as --output."
+        )
+
+
+def write_folder(
+    output: Path,
+    model: Path,
+    items: Iterable[Item],
+    notes: Mapping[str, Any],
+    shard_bytes: int = _SHARD_BYTES,
+) -> None:
+    """`model` supplies the config and tokenizer, and `notes` go into the manifest."""
+    check_output(output)
+    with _staged(output) as folder:
+        for path in (path for pattern in _COPIED for path in model.glob(pattern) if path.is_file()):
+            copy = folder / path.relative_to(model)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+        config = read_json(model / "config.json")
+        config.pop("quantization_config", None)
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        entries = _write_shards(folder, items, shard_bytes)
+        tensors = {name: asdict(entry) for name, entry in entries.items()}
+        manifest = {"format_version": VERSION, **notes, "tensors": tensors}
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+
+
+def _write_shards(folder: Path, items: Iterable[Item], shard_bytes: int) -> dict[str, SavedTensor]:
+    entries: dict[str, SavedTensor] = {}
+    remaining, number = iter(items), 0
+    while True:
+        # Not model.safetensors: other programs would open that, and make up the missing weights.
+        number += 1
+        path = folder / f"treadle-{number:05}.safetensors"
+        shard: dict[str, torch.Tensor] = {}
+        for name, value, order in remaining:
+            format = value.format if isinstance(value, Weight) else "fp32"
+            entries[name] = SavedTensor(file=path.name, format=format, shape=tuple(value.shape))
+            shard |= {f"{name}.{field}": t.contiguous() for field, t in _fields(value).items()}
+            if order is not None:
+                shard[f"{name}.order"] = torch.tensor(order, dtype=torch.int32)
+            if sum(tensor.nbytes for tensor in shard.values()) >= shard_bytes:
+                break
+        if not shard:
+            return entries
+        save_file(shard, path)
+        shutil.copymode(folder / "config.json", path)  # safetensors lets only the owner read it
+
+
+def _fields(value: Weight | Tensor) -> dict[str, Tensor]:
+    if isinstance(value, Tensor):
+        return {"values": value}
+    if value.format in FLOAT_FORMATS:
+        return {"values": value.codes}
+    traits = WEIGHT_FORMATS[value.format]
+    return value.tensors | pack(value.codes, traits) if planes(traits) else value.tensors
+
+
+@contextmanager
+def _staged(output: Path) -> Iterator[Path]:
+    folder = output.with_name(f".{output.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        folder.mkdir(parents=True)
+        yield folder
+        for path in (*folder.rglob("*"), folder):
+            _flush(path)
+        folder.rename(output)  # fails, and changes nothing, if something has appeared there
+        _flush(output.parent)
+    except (OSError, SafetensorError) as error:
+        raise _unwritable(output, error) from error
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _unwritable(output: Path, error: Exception) -> TreadleError:
+    return TreadleError(
+        f"{output} cannot be written ({describe(error)}). Free space, or change --output."
+    )

@@ -1,1 +1,0 @@
-"""Finds the installed backends, chooses one, and collects its kernels."""

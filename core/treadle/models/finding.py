@@ -1,0 +1,121 @@
+"""From the names in the settings to files: on disk, or fetched from the hub."""
+
+import fnmatch
+import logging
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from treadle.checkpoints.gptq_awq.schemes import check_declared, read_scheme
+from treadle.checkpoints.hub import Repository
+from treadle.checkpoints.saved.manifest import is_saved, read_entries
+from treadle.checkpoints.weight_files import gguf_names, weight_names
+from treadle.config import EngineConfig
+from treadle.errors import TreadleError
+from treadle.models.support import check_supported
+
+_log = logging.getLogger(__name__)
+# owner/model, owner/model:Q4_K_M or owner/model/file.gguf
+_HUB_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::([\w.-]+)|/(.+\.gguf))?")
+_SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt")
+
+
+class _Folder:
+    """What a Repository is to the hub."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self.files = [file.name for file in path.iterdir()]
+        except OSError as error:
+            raise TreadleError(f"{path} cannot be listed ({error.strerror}). Check it.") from None
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        return self._path
+
+
+def find_model(config: EngineConfig) -> Path:
+    """A folder with a config.json. What that can refuse is refused before weights are fetched."""
+    if (path := Path(config.model).expanduser()).is_file():
+        return _gguf_model(config, path)
+    place, wanted = _locate(config.model, config.revision, config.download_dir)
+    only_gguf = any(name.endswith(".gguf") for name in place.files) and not any(
+        name.endswith(".safetensors") or name.startswith("pytorch_model") for name in place.files
+    )
+    if wanted or only_gguf or config.load_format == "gguf":
+        _check_gguf_is_wanted(config)
+        names = gguf_names(config.model, place.files, wanted)
+        return _gguf_model(config, place.fetch(names) / names[0])
+    _check_is_whole_model(config.model, place.files)
+    folder = place.fetch(_small(place.files))
+    saved = read_entries(folder) if is_saved(folder) else {}
+    check_supported(folder)
+    scheme = read_scheme(folder)
+    check_declared(config.quantization, scheme.method if scheme else None)
+    if saved:
+        return place.fetch({entry.file for entry in saved.values()})
+    return place.fetch(weight_names(folder, place.files, config.load_format))
+
+
+def find_small_files(name: str, config: EngineConfig) -> Path:
+    """The folder of another model, named for its tokenizer."""
+    place, _ = _locate(name, None, config.download_dir)
+    return place.fetch(_small(place.files))
+
+
+def _locate(
+    name: str, revision: str | None, cache: str | None
+) -> tuple[_Folder | Repository, str | None]:
+    """Where the files are, and which GGUF file the name asks for."""
+    path, match = Path(name).expanduser(), _HUB_NAME.fullmatch(name)
+    if name and path.is_dir():
+        return _Folder(path), None
+    if path.is_file():
+        raise TreadleError(f"{name} is a file. Give the folder that holds it.")
+    if not match or match[1].endswith(".gguf"):
+        raise TreadleError(
+            f"There is no folder or file {name!r}. "
+            "Give a model's folder, a GGUF file, or a hub name like owner/model."
+        )
+    return Repository(match[1], revision, cache), match[2] or match[3]
+
+
+def _small(names: Iterable[str]) -> list[str]:
+    beside = [name for name in names if "/" not in name or name.startswith("additional_chat_")]
+    return [name for pattern in _SMALL_FILES for name in fnmatch.filter(beside, pattern)]
+
+
+def _check_is_whole_model(model: str, files: list[str]) -> None:
+    if "config.json" in files:
+        if "adapter_config.json" in files:
+            _log.warning(
+                "The adapter in %s is not applied. If it should be, merge it first.", model
+            )
+        return
+    if "adapter_config.json" in files:
+        raise TreadleError(
+            f"{model} holds only an adapter. Merge it into its base model, with PEFT's "
+            "merge_and_unload, and give the saved folder."
+        )
+    inner = sorted(fnmatch.filter(files, "checkpoint-*") + fnmatch.filter(files, "snapshots"))
+    hint = f", perhaps in {inner[-1]}" if inner else ""
+    raise TreadleError(f"{model} has no config.json. Give the folder of a whole model{hint}.")
+
+
+def _check_gguf_is_wanted(config: EngineConfig) -> None:
+    if config.load_format not in ("auto", "gguf"):
+        raise TreadleError(
+            f"--load-format is {config.load_format}, and {config.model} is GGUF. Leave it out."
+        )
+    check_declared(config.quantization, "gguf")
+
+
+def _gguf_model(config: EngineConfig, path: Path) -> Path:
+    from treadle.models.gguf import extract_metadata  # slow to import
+
+    if path.suffix in (".json", ".safetensors", ".bin", ".pt", ".pth"):
+        raise TreadleError(
+            f"{path} is a file, and not GGUF. Give the folder that holds config.json."
+        )
+    _check_gguf_is_wanted(config)
+    return extract_metadata(path, with_tokenizer=config.tokenizer in (None, config.model))

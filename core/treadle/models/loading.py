@@ -1,0 +1,130 @@
+"""Opens a model's checkpoint and streams it into a backend, one weight at a time."""
+
+import glob
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.backend import Weight, WeightLoader
+from treadle.checkpoints.checkpoint import Checkpoint, row_runs
+from treadle.checkpoints.folder import GGUF_POINTER, read_config
+from treadle.checkpoints.gptq_awq.reader import PackedCheckpoint
+from treadle.checkpoints.gptq_awq.schemes import read_scheme
+from treadle.checkpoints.pytorch import PytorchFiles
+from treadle.checkpoints.quantize import quantize
+from treadle.checkpoints.safetensors import SafetensorsFiles, TensorFiles
+from treadle.checkpoints.saved.manifest import is_saved
+from treadle.checkpoints.saved.reader import SavedFolder
+from treadle.checkpoints.weight_files import weight_names
+from treadle.errors import TreadleError
+from treadle.logs import progress_bar
+from treadle.models.layout import WeightSource
+from treadle.models.planning import checked, format_of
+
+_log = logging.getLogger(__name__)
+
+
+def open_checkpoint(folder: Path, load_format: str = "auto") -> Checkpoint:
+    """`folder` is what `find_model` returned."""
+    if is_saved(folder):
+        return SavedFolder(folder)
+    if (folder / GGUF_POINTER).exists():
+        from treadle.checkpoints.gguf.weights import GgufWeights  # slow to import
+
+        return GgufWeights(Path(os.fsdecode((folder / GGUF_POINTER).read_bytes())))
+    files = _tensor_files(folder, load_format)
+    if (scheme := read_scheme(folder)) is None:
+        return files
+    if scheme.rounds_activations:
+        _log.info(
+            "The checkpoint's integer weights are kept. Activations and the KV cache are rounded "
+            "as the backend rounds them, not by the checkpoint's own scales."
+        )
+    return PackedCheckpoint(files, scheme)
+
+
+def _tensor_files(folder: Path, load_format: str) -> TensorFiles:
+    present = [path.name for path in folder.iterdir()]
+    paths = [folder / name for name in weight_names(folder, present, load_format)]
+    if shards := sorted(folder.glob(f"{glob.escape(paths[0].stem)}-*-of-*{paths[0].suffix}")):
+        _log.warning("Using %s and not %s beside it. Remove the older.", paths[0], shards[0].name)
+    if paths[0].suffix == ".safetensors":
+        return SafetensorsFiles(paths)
+    return PytorchFiles(paths, is_tied=read_config(folder).tie_word_embeddings)
+
+
+def load_weights(
+    checkpoint: Checkpoint, sources: Mapping[str, WeightSource], asked: str, loader: WeightLoader
+) -> dict[str, Any]:
+    """`asked` is the value of --load-in-low-bit."""
+    parts = [checked(checkpoint, s, name) for s in sources.values() for name in s.parts]
+    kept = sorted({part.format for part in parts if part.is_quantized})
+    if kept and asked not in ("auto", *kept):
+        _log.warning(
+            "The checkpoint is already quantized, and keeps its %s. --load-in-low-bit %s applies "
+            "only to the weights that it holds as floats.",
+            *(" and ".join(kept), asked),
+        )
+    # A weight is briefly held twice. The largest go first, while there is most room.
+    order = sorted(sources, key=lambda name: not sources[name].is_vocabulary)
+    loaded: dict[str, Any] = {}
+    with progress_bar() as progress:
+        bar = progress.add_task("Loading weights", total=sum(s.size for s in sources.values()))
+        for name in order:
+            source = sources[name]
+            if len(source.shape) == 1:
+                loaded[name] = torch.cat(list(read_values(checkpoint, source)))
+            else:
+                loaded[name] = loader.load(read_weight(checkpoint, source, asked))
+            progress.advance(bar, source.size)
+    return loaded
+
+
+def read_values(checkpoint: Checkpoint, source: WeightSource) -> Iterator[Tensor]:
+    """Runs of float32 rows as the program uses them: turned, shifted, and in the model's order."""
+    for name in source.parts:
+        order = checkpoint.stored(name).order
+        for run in _runs(checkpoint, source, name):
+            values = run.dequantize() if isinstance(run, Weight) else run
+            yield values if order is None else values[:, torch.tensor(order).argsort()]
+
+
+def read_weight(checkpoint: Checkpoint, source: WeightSource, asked: str) -> Weight:
+    """A matrix whose parts are alike, as `separate_unlike_parts` leaves them."""
+    format, row = format_of(checkpoint, source, asked), 0
+    whole: dict[str, Tensor] = {}
+    for name in source.parts:
+        for run in _runs(checkpoint, source, name):
+            weight = run if isinstance(run, Weight) else quantize(run, format)
+            for field, tensor in weight.tensors.items():
+                if not _is_finite(tensor):
+                    raise TreadleError(
+                        f"{name} holds NaN, or values too large for {format}. "
+                        "Use an undamaged checkpoint, or --load-in-low-bit bf16."
+                    )
+                if field not in whole:
+                    whole[field] = tensor.new_empty(source.shape[0], tensor.shape[1])
+                whole[field][row : row + len(tensor)] = tensor
+            row += weight.shape[0]
+    return Weight(format=format, **whole)
+
+
+def _runs(checkpoint: Checkpoint, source: WeightSource, name: str) -> Iterator[Tensor | Weight]:
+    stored, runs = checked(checkpoint, source, name), checkpoint.read(name)
+    if 0 in stored.shape:
+        raise TreadleError(f"{name} is empty. Correct the sizes in config.json.")
+    if source.is_transposed and not stored.is_prepared:
+        turned = torch.cat([run for run in runs if isinstance(run, Tensor)]).T
+        runs = (turned[rows].contiguous() for rows in row_runs(turned.shape))
+    for run in runs:
+        yield run + source.shift if source.shift and isinstance(run, Tensor) else run
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    # One-byte codes are integers, or floats whose row's scale would show the fault.
+    return tensor.element_size() == 1 or all(end.isfinite() for end in tensor.aminmax())

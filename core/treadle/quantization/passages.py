@@ -1,0 +1,145 @@
+"""Cuts a text into passages, and takes them through a program a few ops at a time.
+
+So only a few weights need be in memory at once.
+"""
+
+import codecs
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from treadle.backend import Attention, Batch, CacheSpec, CacheWrite, Linear, Op, Weight
+from treadle.checkpoints.checkpoint import Checkpoint
+from treadle.errors import TreadleError, describe
+from treadle.models.layout import ModelLayout, WeightSource
+from treadle.models.loading import read_values, read_weight
+from treadle.models.planning import checked
+from treadle.runtime.interpreter import Interpreter
+from treadle.runtime.kernels import Kernels
+from treadle.runtime.reference import CanonicalWeights, PagedCache, attention, draw_tokens, matmul
+from treadle.text.tokenizer import Tokenizer
+
+PASSAGE_TOKENS = 512
+# A tokenizer needs some hundred bytes for each character, so a long text is given to it in pieces.
+_PIECE = 1 << 18
+Weights = Mapping[str, Weight | Tensor]
+
+_REFERENCE = Kernels(
+    weights=CanonicalWeights(),
+    matmul=matmul,
+    cache=PagedCache(),
+    attention=attention,
+    sampler=draw_tokens,
+    compile=lambda *_: None,
+)
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise TreadleError(
+            f"{path} cannot be read ({describe(error)}). Give a text file in UTF-8."
+        ) from None
+    if not text.strip():
+        raise TreadleError(f"{path} is empty. Give a file with some pages of text.")
+    return text.replace("\r\n", "\n")
+
+
+def cut_passages(
+    text: str, tokenizer: Tokenizer, layout: ModelLayout, most_tokens: int | None
+) -> list[list[int]]:
+    """If the text has more than `most_tokens`, passages are taken evenly from all of it."""
+    # Each passage begins as a prompt would: some models are lost without their first token.
+    marks = zip(tokenizer.encode(""), tokenizer.encode("a"), strict=False)
+    opening = [mark for mark, _ in takewhile(lambda pair: pair[0] == pair[1], marks)]
+    tokens: list[int] = []
+    for start in range(0, len(text), _PIECE):
+        tokens += tokenizer.encode(text[start : start + _PIECE])[len(opening) :]
+    if max(tokens, default=0) >= layout.vocab_size:
+        raise TreadleError(
+            f"The text has token {max(tokens)}, and the model has only {layout.vocab_size}. "
+            "Check that the tokenizer and the weights belong together."
+        )
+    length = min(PASSAGE_TOKENS, layout.context, most_tokens or PASSAGE_TOKENS)
+    step = max(1, length - len(opening))
+    starts = list(range(0, len(tokens), step))
+    if most_tokens and (count := most_tokens // length) < len(starts):
+        starts = [starts[i * len(starts) // count] for i in range(count)]
+    passages = [opening + tokens[start : start + step] for start in starts]
+    if not (passages := [passage for passage in passages if len(passage) > 1]):
+        raise TreadleError("There are fewer than two tokens to read. Use more text.")
+    return passages
+
+
+def stages(layout: ModelLayout) -> Iterator[Sequence[Op]]:
+    """The program, cut before each Linear."""
+    ops = layout.program.ops
+    cuts = [i for i, op in enumerate(ops) if isinstance(op, Linear)]
+    for start, end in zip([0, *cuts], [*cuts, len(ops)], strict=True):
+        yield ops[start:end]
+
+
+def read_originals(checkpoint: Checkpoint, layout: ModelLayout, ops: Sequence[Op]) -> Weights:
+    """The weights that these ops use, exactly as an unquantized checkpoint has them."""
+
+    def read(source: WeightSource) -> Weight | Tensor:
+        if len(source.shape) == 1:
+            return torch.cat(list(read_values(checkpoint, source)))
+        # The vocabulary's are by far the largest, so they are not widened.
+        stored = checked(checkpoint, source, next(iter(source.parts)))
+        return read_weight(checkpoint, source, stored.format if source.is_vocabulary else "fp32")
+
+    names = {getattr(op, key, None) for op in ops for key in ("weight", "bias")}
+    return {name: read(source) for name, source in layout.weights.items() if name in names}
+
+
+def quantized_formats(checkpoint: Checkpoint, layout: ModelLayout) -> set[str]:
+    """Those that the checkpoint already has. It also checks every weight's name and shape."""
+    parts = (checked(checkpoint, s, name) for s in layout.weights.values() for name in s.parts)
+    return {stored.format for stored in parts if stored.is_quantized}
+
+
+def whole_batch(tokens: Sequence[int], block_size: int) -> Batch:
+    """One sequence from its start, in the cache's first blocks, with logits for every token."""
+    positions = torch.arange(len(tokens), dtype=torch.int32)
+    return Batch(
+        tokens=torch.tensor(tokens, dtype=torch.int32),
+        positions=positions,
+        slots=positions,
+        starts=torch.tensor([0, len(tokens)], dtype=torch.int32),
+        block_tables=positions[None, : -(-len(tokens) // block_size)],
+        logit_rows=positions,
+    )
+
+
+class Passage:
+    """Some tokens on their way through a model, in float32."""
+
+    def __init__(self, layout: ModelLayout, tokens: Sequence[int]) -> None:
+        self._program = layout.program
+        self._last_reader = {name: op for op in layout.program.ops for name in op.inputs}
+        self._batch = whole_batch(tokens, PagedCache.block_size)
+        # No layer's keys are read again once the next has begun, so all share one layer's room.
+        spec = CacheSpec(
+            layers=1, kv_heads=layout.kv_heads, head_size=layout.head_size, dtype="float32"
+        )
+        self._cache = PagedCache().allocate(spec, self._batch.block_tables.shape[1])
+        self.values: dict[str, Tensor] = {}
+
+    def advance(self, ops: Sequence[Op], weights: Weights) -> None:
+        interpreter = Interpreter(_REFERENCE, self._program, weights, self._cache)
+        for op in ops:
+            inputs = [self.values[name] for name in op.inputs]
+            shared = replace(op, layer=0) if isinstance(op, Attention | CacheWrite) else op
+            results = interpreter.run_op(shared, inputs, self._batch)
+            self.values.update(zip(op.outputs, results, strict=True))
+            for name in set(op.inputs):
+                if self._last_reader[name] is op:
+                    del self.values[name]

@@ -1,1 +1,0 @@
-"""The `reference` backend: plain PyTorch, for checking the others and for filling their gaps."""

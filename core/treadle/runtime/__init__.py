@@ -1,0 +1,1 @@
+"""Finds the installed backends, chooses one, and runs programs with its kernels."""

@@ -1,0 +1,144 @@
+"""The `reference` backend: plain PyTorch, for checking the others and for filling their gaps.
+
+Its one hook is the probe. The core already uses its kernels wherever a backend has none.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from treadle.backend import (
+    CONTRACT_VERSION,
+    WEIGHT_FORMATS,
+    Attention,
+    Batch,
+    CacheSpec,
+    Device,
+    Draws,
+    Probe,
+    Weight,
+    available_memory,
+    hookimpl,
+)
+from treadle.config import CACHE_DTYPES
+
+# Dequantized this many rows at a time, so that the head is never held in float32.
+_ROWS = 1024
+_BLOCK_SIZE = 16
+
+
+@hookimpl
+def treadle_probe() -> Probe:
+    device = Device(
+        name="cpu",
+        tier="torch",
+        score=1,
+        memory=available_memory(),
+        formats=tuple(WEIGHT_FORMATS),
+        cache_dtypes=CACHE_DTYPES,
+    )
+    return Probe(contract_version=CONTRACT_VERSION, devices=(device,))
+
+
+class CanonicalWeights:
+    def load(self, weight: Weight) -> Weight:
+        return weight
+
+    def rows(self, loaded: Weight, indexes: Tensor) -> Tensor:
+        return loaded.dequantize(indexes)
+
+
+def matmul(activations: Tensor, weight: Weight) -> Tensor:
+    runs = (slice(row, row + _ROWS) for row in range(0, weight.shape[0], _ROWS))
+    return torch.cat([activations @ weight.dequantize(run).T for run in runs], dim=1)
+
+
+@dataclass(frozen=True, repr=False)
+class Cache:
+    entries: Tensor  # [layer, slot, key or value, head, head_size]
+    scales: Tensor | None  # for int8: the same, with one scale in place of each head
+
+    def read(self, layer: int, slots: Tensor) -> Tensor:
+        entries = self.entries[layer, slots].float()
+        return entries if self.scales is None else entries * self.scales[layer, slots]
+
+
+class PagedCache:
+    block_size = _BLOCK_SIZE
+
+    def block_bytes(self, spec: CacheSpec) -> int:
+        dtype: torch.dtype = getattr(torch, spec.dtype)
+        head_bytes = spec.head_size * dtype.itemsize + (4 if dtype == torch.int8 else 0)
+        return spec.layers * _BLOCK_SIZE * 2 * spec.kv_heads * head_bytes
+
+    def allocate(self, spec: CacheSpec, blocks: int) -> Cache:
+        heads = (spec.layers, blocks * _BLOCK_SIZE, 2, spec.kv_heads)
+        entries = torch.empty(*heads, spec.head_size, dtype=getattr(torch, spec.dtype))
+        return Cache(entries, torch.empty(*heads, 1) if spec.dtype == "int8" else None)
+
+    def write(self, cache: Cache, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        entries = torch.stack([keys, values], dim=1).view(-1, *cache.entries.shape[2:])
+        if cache.scales is not None:
+            largest = entries.abs().amax(dim=-1, keepdim=True)
+            cache.scales[layer, slots] = largest / 127
+            entries = (entries * (127 / largest.clamp(min=1e-30))).round()
+        cache.entries[layer, slots] = entries.to(cache.entries.dtype)
+
+    def copy_block(self, cache: Cache, source: int, target: int) -> None:
+        for tensor in (cache.entries, cache.scales):
+            if tensor is not None:
+                blocks = torch.unflatten(tensor, 1, (-1, _BLOCK_SIZE))
+                blocks[:, target] = blocks[:, source].clone()
+
+
+def attention(cache: Cache, op: Attention, queries: Tensor, batch: Batch) -> Tensor:
+    kv_heads, head_size = cache.entries.shape[-2:]
+    results = []
+    for table, (start, end) in zip(batch.block_tables, pairwise(batch.starts), strict=True):
+        positions = batch.positions[start:end, None]
+        seen = torch.arange(int(positions[-1]) + 1)
+        slots = table[seen // _BLOCK_SIZE] * _BLOCK_SIZE + seen % _BLOCK_SIZE
+        keys, values = cache.read(op.layer, slots).unbind(dim=1)
+        hidden = (seen > positions) | (seen <= positions - (op.window or len(seen)))
+        grouped = torch.unflatten(queries[start:end], 1, (kv_heads, -1, head_size))
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * op.scale
+        if op.soft_cap:
+            scores = op.soft_cap * torch.tanh(scores / op.soft_cap)
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
+        results.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
+    return torch.cat(results)
+
+
+def draw_tokens(logits: Tensor, draws: Draws) -> Tensor:
+    columns = draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.uniform
+    rows = zip(logits.numpy(), *(column.tolist() for column in columns), strict=True)
+    return torch.tensor([_draw(*row) for row in rows], dtype=torch.int32)
+
+
+def _draw(
+    logits: NDArray[np.float32],
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    uniform: float,
+) -> int:
+    best = int(logits.argmax())  # a NaN counts as the largest
+    if not np.isfinite(logits[best]):
+        return -1
+    if temperature == 0:
+        return best
+    least = np.partition(logits, -top_k)[-top_k] if 0 < top_k < len(logits) else -np.inf
+    tokens = np.flatnonzero(logits >= least)
+    weights = np.exp((logits[tokens].astype(np.float64) - logits[best]) / temperature)
+    weights[weights < min_p] = 0
+    if top_p < 1:
+        descending = np.sort(weights)[::-1]
+        held = descending.cumsum()
+        weights[weights < descending[held.searchsorted(top_p * held[-1])]] = 0
+    passed = weights.cumsum()
+    return int(tokens[passed.searchsorted(uniform * passed[-1], side="right")])

@@ -1,1 +1,0 @@
-"""Several engines: where each runs, and which one gets a request."""

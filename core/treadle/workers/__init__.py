@@ -1,0 +1,1 @@
+"""The server's side of the process boundary: which engines run where, and the jobs in them."""
