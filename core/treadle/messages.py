@@ -28,6 +28,7 @@ class Job(Struct, kw_only=True, tag=True):
     prompt_logprobs: int | None = None
     grammar: str | None = None  # in llguidance's form
     cache_salt: str | None = None  # jobs share cached prefixes only if theirs is the same
+    priority: int = 0  # the lowest is served first
     generated: list[int] = []  # what an earlier run gave; the job goes on from there
     alone_until: int = 0  # it shares no batch until it has generated this many tokens
 
@@ -76,6 +77,8 @@ class Description(Struct, kw_only=True):
     blocks: int
     block_size: int
     prefix_caching: bool
+    execution: Literal["compiled", "interpreted"] = "compiled"
+    interpreted_because: str | None = None  # a clause that names the op
 
 
 class Stats(Struct, array_like=True):
