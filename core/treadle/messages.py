@@ -7,6 +7,16 @@ from msgspec import Struct
 FinishReason = Literal["stop", "length"]
 
 
+class ThinkingBudget(Struct, kw_only=True):
+    """A thought that reaches this many tokens is closed by force."""
+
+    tokens: int
+    opening: bytes  # empty if the prompt has opened the thought
+    closing: bytes
+    closing_tokens: list[int]
+    spellings: dict[int, bytes]  # the text of each token that may be part of either marker
+
+
 class Job(Struct, kw_only=True, tag=True):
     """One continuation of one prompt, checked and with every default filled in."""
 
@@ -24,6 +34,9 @@ class Job(Struct, kw_only=True, tag=True):
     frequency_penalty: float = 0
     repetition_penalty: float = 1
     logit_bias: dict[int, float] = {}
+    bad_words: list[list[int]] = []  # the last token of each may not follow the others
+    allowed_tokens: list[int] = []  # if there are any, no other is drawn
+    thinking_budget: ThinkingBudget | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: str | None = None  # in llguidance's form

@@ -10,6 +10,7 @@ from treadle.errors import InvalidRequestError
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS = 1024
 _LARGEST_COUNT = 2**31 - 1
 
 # name: (lowest, highest, whole numbers only)
@@ -27,6 +28,8 @@ _RANGES: dict[str, tuple[float, float, bool]] = {
     "seed": (-(2**63), 2**64 - 1, True),
     "logprobs": (0, _LARGEST_COUNT, True),
     "prompt_logprobs": (0, _LARGEST_COUNT, True),
+    "priority": (-(2**63), 2**63 - 1, True),
+    "thinking_token_budget": (-1, _LARGEST_COUNT, True),
 }
 _SHAPES = {"json_schema": Mapping, "regex": str, "choice": Sequence, "grammar": str}
 
@@ -56,9 +59,13 @@ class SamplingParams:
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None
+    bad_words: Sequence[str] = ()
+    allowed_token_ids: Sequence[int] | None = None
+    priority: int = 0  # the lowest is served first
+    thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("stop", "stop_token_ids", "logit_bias", *_RANGES):
+        for name in ("stop", "stop_token_ids", "logit_bias", "bad_words", *_RANGES):
             if getattr(self, name) is None:
                 default = {} if name == "logit_bias" else getattr(SamplingParams, name)
                 object.__setattr__(self, name, default)
@@ -68,6 +75,7 @@ class SamplingParams:
         for bias in self.logit_bias.values():
             _check_range("logit_bias", bias, -100, 100, whole=False)
         self._check_stops()
+        self._check_bans()
         self._check_shape()
         if self.min_tokens > (math.inf if self.max_tokens is None else self.max_tokens):
             raise InvalidRequestError(
@@ -77,17 +85,31 @@ class SamplingParams:
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        """Clients send an empty string to mean that there is none."""
+        return tuple(filter(None, (self.stop,) if isinstance(self.stop, str) else self.stop))
 
     def _check_stops(self) -> None:
         stops = self.stop_strings
-        if "" in stops:
-            raise InvalidRequestError("stop holds an empty string. Remove it.", "stop")
         if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
             raise InvalidRequestError(
                 f"stop takes up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_LENGTH} "
                 "characters. Shorten it.",
                 "stop",
+            )
+
+    def _check_bans(self) -> None:
+        words = self.bad_words
+        if isinstance(words, str) or not all(isinstance(word, str) for word in words):
+            raise InvalidRequestError("bad_words must be a list of strings.", "bad_words")
+        if len(words) > MAX_BAD_WORDS or any(len(word) > MAX_STOP_LENGTH for word in words):
+            raise InvalidRequestError(
+                f"bad_words takes up to {MAX_BAD_WORDS} strings of up to {MAX_STOP_LENGTH} "
+                "characters. Shorten it.",
+                "bad_words",
+            )
+        if self.allowed_token_ids is not None and len(self.allowed_token_ids) == 0:
+            raise InvalidRequestError(
+                "allowed_token_ids is empty. Add a token, or leave it out.", "allowed_token_ids"
             )
 
     def _check_shape(self) -> None:

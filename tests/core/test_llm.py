@@ -112,8 +112,10 @@ def test_defaults_and_end_tokens_come_from_the_generation_config(llm, qwen, tmp_
 def test_a_reply_may_fill_the_context_and_no_more(qwen):
     llm = LLM(qwen, max_model_len=32, max_num_seqs=1)
     assert len(complete(llm, max_tokens=None, ignore_eos=True).token_ids) == 12
+    cut = complete(llm, max_tokens=13, ignore_eos=True)
+    assert (len(cut.token_ids), cut.finish_reason) == (12, "length")
     with pytest.raises(InvalidRequestError, match=r"32 tokens.* 20 in the prompt and 13"):
-        complete(llm, max_tokens=13)
+        complete(llm, max_tokens=13, min_tokens=13)
 
 
 def test_several_prompts_and_conversations_keep_their_order(llm, qwen):

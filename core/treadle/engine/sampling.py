@@ -17,7 +17,8 @@ from treadle.backend import Draws, Sampler
 from treadle.engine.batching import to_tensor
 from treadle.engine.scheduler import Slice
 from treadle.engine.sequence import Sequence
-from treadle.errors import TreadleError
+from treadle.engine.steering import is_steered, steer
+from treadle.errors import InvalidRequestError, TreadleError
 from treadle.messages import Job, Score, Update
 
 Row = NDArray[np.float32]
@@ -28,6 +29,7 @@ NOT_FINITE = (
     "The model gave non-finite logits for this request. "
     "If that recurs, try --kv-cache-dtype bfloat16, which has a wider range."
 )
+_CORNERED = "allowed_token_ids and bad_words leave no token that may come next. Allow more."
 
 
 @dataclass(slots=True)
@@ -36,6 +38,7 @@ class Draw:
     row: Row  # the logits after bias and penalties, valid until the next step
     raw: Row | None  # the model's own, if they are to be scored
     is_final: bool  # or a grammar has yet to be applied to the row
+    is_cornered: bool  # the job's own bans leave no token
 
 
 def draw_tokens(slices: list[Slice], logits: Tensor, sampler: Sampler) -> list[list[Draw]]:
@@ -46,21 +49,25 @@ def draw_tokens(slices: list[Slice], logits: Tensor, sampler: Sampler) -> list[l
     rows = logits.numpy()
     raw_rows: list[Row | None] = []
     finals: list[bool] = []
+    cornered: list[bool] = []
     columns: list[tuple[Job, int, float]] = []
     for row, (part, position) in zip(rows, wanted, strict=True):
         job = part.sequence.job
         in_prompt = position + 1 < len(job.prompt)
+        is_cornered = False
         if in_prompt:
             raw_rows.append(row)
         else:
             raw_rows.append(None if job.logprobs is None else row.copy())
             _adjust(row, part, position)
+            is_cornered = is_steered(job) and not _steer(row, part, position)
         # A token that will not be used only shows that the logits are finite. Greedy is quickest.
         is_used = not in_prompt and (job.grammar is None or _mask(row, part.sequence, position))
         finals.append(is_used)
+        cornered.append(is_cornered)
         columns.append((job, position, job.temperature if is_used else 0))
 
-    draws = map(Draw, sampler(logits, _draws(columns)).tolist(), rows, raw_rows, finals)
+    draws = map(Draw, sampler(logits, _draws(columns)).tolist(), rows, raw_rows, finals, cornered)
     return [[next(draws) for _ in part.wanted] for part in slices]
 
 
@@ -81,7 +88,8 @@ def _mask(row: Row, sequence: Sequence, position: int) -> bool:
     if position + 1 != len(sequence.tokens):
         return False
     with suppress(TreadleError):  # it recurs when the draw is taken, and fails that job alone
-        if (biases := sequence.grammar_biases(len(row))) is not None:
+        biases = sequence.grammar_biases(len(row))
+        if biases is not None and not (is_steered(sequence.job) and _is_empty(row + biases)):
             row += biases
             return True
     return False
@@ -112,6 +120,24 @@ def _adjust(row: Row, part: Slice, position: int) -> None:
             row[generated] -= job.presence_penalty + job.frequency_penalty * counts
     if position + 1 - len(job.prompt) < job.min_tokens and job.grammar is None:
         row[job.end_tokens] = -np.inf
+
+
+def _steer(row: Row, part: Slice, position: int) -> bool:
+    """Whether any token is left. If none is, the row stays as it was, so that the batch goes on."""
+    job, known = part.sequence.job, part.sequence.tokens
+    generated = known[len(job.prompt) :]
+    generated.extend(part.draft[: position + 1 - len(known)])
+    steered = row.copy()
+    steer(steered, job, generated)
+    if _is_empty(steered):
+        return False
+    if np.isfinite(row.max()):  # or a ban could hide a fault in the model
+        row[:] = steered
+    return True
+
+
+def _is_empty(row: Row) -> bool:
+    return bool(row.max() == -np.inf)
 
 
 def score(logits: Row, token: int, count: int) -> Score:
@@ -159,11 +185,15 @@ def take_draws(part: Slice, draws: list[Draw], sampler: Sampler) -> Update:
 
 def _choose(sequence: Sequence, position: int, draw: Draw, sampler: Sampler) -> int | None:
     """A grammar sees only accepted tokens, one at a time, so a draft cannot change its masks."""
+    if draw.is_cornered:
+        raise InvalidRequestError(_CORNERED)
     if draw.is_final:
         return draw.token
     if (biases := sequence.grammar_biases(len(draw.row))) is None:
         return None
     biases += draw.row
+    if is_steered(sequence.job) and _is_empty(biases):
+        raise InvalidRequestError(_CORNERED)
     if (token := draw_masked(biases, sequence.job, position, sampler)) < 0:
         raise TreadleError(NOT_FINITE)
     return token

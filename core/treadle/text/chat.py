@@ -24,6 +24,7 @@ class Chat:
     continue_final_message: bool = False
     documents: Sequence[Mapping[str, str]] = ()
     reasoning_effort: str | None = None
+    thinking: bool | None = None  # None leaves it to reasoning_effort, or to the template
     reasoning_parser: str = "auto"
     tools: Sequence[Mapping[str, Any]] = ()  # in the form of OpenAI's chat completions
     callable_tools: Collection[str] = ()  # those that tool_choice leaves
@@ -56,19 +57,13 @@ def template_arguments(chat: Chat, tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _effort_arguments(chat: Chat, tokenizer: Tokenizer) -> dict[str, Any]:
     effort, template = chat.reasoning_effort, tokenizer.chat_template(bool(chat.tools))
+    if chat.thinking is not None and template.reads("enable_thinking"):
+        return {"enable_thinking": chat.thinking}
     if effort is None:
         return {}
     if template.reads("reasoning_effort"):
         return {"reasoning_effort": effort}
-    if template.reads("enable_thinking") and effort in ("none", "medium"):
-        return {"enable_thinking": effort != "none"}
-    if effort == ("medium" if find_thinking("auto", template.text) else "none"):
-        return {}  # what the model does anyway
-    raise InvalidRequestError(
-        f"The model's chat template has no way to set reasoning_effort to {effort!r}. "
-        "Leave it out.",
-        "reasoning_effort",
-    )
+    return {"enable_thinking": effort != "none"}
 
 
 def reply_markup(chat: Chat, tokenizer: Tokenizer, prompt: str) -> Markup:

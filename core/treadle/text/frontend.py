@@ -14,8 +14,11 @@ from treadle.messages import Job, Limits
 from treadle.sampling_params import SamplingParams
 from treadle.text.chat import Chat, reply_markup, reply_rules, template_arguments
 from treadle.text.defaults import read_defaults
+from treadle.text.infill import Infill, has_infill_tokens, infill_end_tokens, infill_prompt
+from treadle.text.markup.formats import find_thinking
 from treadle.text.markup.parser import Markup, Parser
 from treadle.text.reply import Detokenizer, Reply
+from treadle.text.steering import ThinkingBudgets, bad_word_tokens
 from treadle.text.structured.checking import GrammarChecker
 from treadle.text.structured.grammar import Rules, reply_grammar
 from treadle.text.structured.shapes import answer_shape
@@ -37,9 +40,20 @@ class Options:
     cache_salt: str | None = None
     prompt_field: str | None = None  # the request's name for its prompt
     shape_field: str | None = None  # the request's name for its schema, regex, choices or grammar
+    strict_schema: bool = False  # what cannot be enforced of the answer's schema is refused
+    strict_requests: bool = False  # so is that of any schema, and a max_tokens that does not fit
 
 
 _PLAIN = Options()
+
+
+class ContextLengthError(InvalidRequestError):
+    """Each protocol words this in the way by which its clients know to shorten a conversation."""
+
+    def __init__(self, message: str, field: str, prompt_tokens: int, max_model_len: int) -> None:
+        super().__init__(message, field, "context_length_exceeded")
+        self.prompt_tokens = prompt_tokens  # at least; a huge text is not read to its end
+        self.max_model_len = max_model_len
 
 
 class Frontend:
@@ -53,6 +67,15 @@ class Frontend:
         self._ids = itertools.count()
         self._seeds = random.Random(config.seed if config else None)
         self._checker = GrammarChecker()
+        self._budgets = ThinkingBudgets(tokenizer, limits.vocab_size)
+
+    @property
+    def can_think(self) -> bool:
+        return find_thinking("auto", self.tokenizer.chat_template().text) is not None
+
+    @property
+    def can_infill(self) -> bool:
+        return has_infill_tokens(self.tokenizer)
 
     def prepare(
         self,
@@ -77,6 +100,19 @@ class Frontend:
         continues = chat.continue_final_message and bool(chat.messages[-1].get("content"))
         return self._replies(tokens, params, options, rules, markup, continues)
 
+    def prepare_infill(
+        self, infill: Infill, params: SamplingParams, options: Options = _PLAIN
+    ) -> list[Reply]:
+        self._refuse_if_hopeless(infill.text, options.prompt_field or "prompt", options, True)
+        tokens = infill_prompt(infill, self.tokenizer)
+        rules = Rules(answer=answer_shape(params, options.shape_field))
+        ends = infill_end_tokens(self.tokenizer)
+        return self._replies(tokens, params, options, rules, None, more_ends=ends)
+
+    def count_chat(self, chat: Chat, options: Options = _PLAIN) -> int:
+        """The length of its prompt, which need not fit in the context."""
+        return len(self.encode_chat(chat, options)[1])
+
     def encode(self, text: str, options: Options, is_for_model: bool = False) -> list[int]:
         self._refuse_if_hopeless(text, "prompt", options, is_for_model)
         return self.tokenizer.encode(text, _given(options.add_special_tokens, True))
@@ -99,12 +135,9 @@ class Frontend:
         must_fit = is_for_model and options.truncate_prompt_tokens is None
         most = context if must_fit else max(context, MAX_TEXT_TOKENS)
         if count := self.tokenizer.count_if_far_over(text, most):
-            limit = "The model's maximum context length" if must_fit else "The most that is read"
-            raise InvalidRequestError(
-                f"{limit} is {most} tokens, and {field} has more than {count}. Shorten it.",
-                field,
-                code="context_length_exceeded",
-            )
+            limit = "This model's maximum context length" if must_fit else "The most that is read"
+            message = f"{limit} is {most} tokens, and {field} has more than {count}. Shorten it."
+            raise ContextLengthError(message, field, count, context)
 
     def _replies(
         self,
@@ -114,17 +147,20 @@ class Frontend:
         rules: Rules,
         markup: Markup | None,
         continues_message: bool = False,
+        more_ends: Iterable[int] = (),
     ) -> list[Reply]:
         field = options.prompt_field or ("messages" if markup else "prompt")
         tokens = self._truncated(prompt, params, options.truncate_prompt_tokens)
         if not tokens:
             raise InvalidRequestError(f"{field} is empty. Send at least one token.", field)
-        max_tokens = self._max_tokens(len(tokens), params, field)
+        max_tokens = self._max_tokens(len(tokens), params, field, options.strict_requests)
         self.check_ids(tokens, field)
         self.check_ids(params.logit_bias, "logit_bias")
         self.check_ids(params.stop_token_ids, "stop_token_ids")
+        allowed = [] if params.allowed_token_ids is None else list(params.allowed_token_ids)
+        self.check_ids(allowed, "allowed_token_ids")
 
-        defaults, ends = self._defaults, self._end_tokens(params)
+        defaults, ends = self._defaults, self._end_tokens(params, more_ends)
         markers = self.tokenizer.marker_ids(markup.markers if markup else ())
         grammar = reply_grammar(rules, markup or Markup(), markers, self._checker)
         if grammar and (params.min_tokens or params.ignore_eos):
@@ -136,6 +172,8 @@ class Frontend:
         top_k = max(0, _given(params.top_k, defaults.top_k))
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         bias = dict(params.logit_bias)
+        bad_words = bad_word_tokens(params.bad_words, self.tokenizer)
+        budget = self._budgets.of(params.thinking_token_budget, markup)
         jobs = (
             Job(
                 id=next(self._ids),
@@ -153,10 +191,14 @@ class Frontend:
                 frequency_penalty=params.frequency_penalty,
                 repetition_penalty=_given(params.repetition_penalty, defaults.repetition_penalty),
                 logit_bias=bias,
+                bad_words=bad_words,
+                allowed_tokens=allowed,
+                thinking_budget=budget,
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs,
                 grammar=grammar,
                 cache_salt=options.cache_salt,
+                priority=params.priority,
             )
             for choice in range(params.n)
         )
@@ -182,11 +224,12 @@ class Frontend:
         self, prompt: Sequence[int], params: SamplingParams, keep: int | None
     ) -> list[int]:
         if keep == -1:
-            keep = max(1, self.limits.max_model_len - _reply_room(params))
+            context, room = self.limits.max_model_len, _reply_room(params)
+            keep = max(1, context - (room if room < context else _least_room(params)))
         return list(prompt[-keep:] if keep else prompt)
 
-    def _end_tokens(self, params: SamplingParams) -> list[int]:
-        model_ends = () if params.ignore_eos else self._defaults.end_tokens
+    def _end_tokens(self, params: SamplingParams, more_ends: Iterable[int]) -> list[int]:
+        model_ends = () if params.ignore_eos else (*self._defaults.end_tokens, *more_ends)
         ends = {end for end in model_ends if 0 <= end < self.limits.vocab_size}
         # Special tokens add no text, so a stop string that names one could never match it.
         ends.update(params.stop_token_ids, self.tokenizer.special_ids(set(params.stop_strings)))
@@ -197,19 +240,23 @@ class Frontend:
             )
         return sorted(ends)
 
-    def _max_tokens(self, prompt_tokens: int, params: SamplingParams, field: str) -> int:
+    def _max_tokens(
+        self, prompt_tokens: int, params: SamplingParams, field: str, is_strict: bool
+    ) -> int:
         context = self.limits.max_model_len
-        needed = _reply_room(params)
+        needed = _reply_room(params) if is_strict else min(_reply_room(params), _least_room(params))
         if prompt_tokens + needed > context:
-            raise InvalidRequestError(
-                f"The model's maximum context length is {context} tokens, and this request needs "
+            remedy = " or lower max_tokens" if is_strict else ""
+            raise ContextLengthError(
+                f"This model's maximum context length is {context} tokens, and this request needs "
                 f"{prompt_tokens + needed}: {prompt_tokens} in the prompt and {needed} for the "
-                "reply. Shorten the prompt or lower max_tokens.",
+                f"reply. Shorten the prompt{remedy}.",
                 field,
-                code="context_length_exceeded",
+                prompt_tokens,
+                context,
             )
         usual = max(needed, self._defaults.max_new_tokens or context)
-        return _given(params.max_tokens, min(usual, context - prompt_tokens))
+        return min(_given(params.max_tokens, usual), context - prompt_tokens)
 
     def check_ids(self, tokens: Iterable[int], field: str) -> None:
         size = self.limits.vocab_size
@@ -221,7 +268,11 @@ class Frontend:
 
 
 def _reply_room(params: SamplingParams) -> int:
-    return _given(params.max_tokens, max(1, params.min_tokens))
+    return _given(params.max_tokens, _least_room(params))
+
+
+def _least_room(params: SamplingParams) -> int:
+    return max(1, params.min_tokens)
 
 
 def _given(value: _Value | None, default: _Value) -> _Value:

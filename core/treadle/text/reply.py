@@ -26,6 +26,11 @@ class Piece:
     prompt_scores: list[Score] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     parts: list[Part] = field(default_factory=list)  # a chat's text, taken apart
+    stop_reason: str | int | None = None  # the request's stop string or token that ended it
+
+    @property
+    def content_tokens(self) -> list[Token]:
+        return [token for token in self.tokens if not token.is_reasoning]
 
     def joined(self, kind: str) -> str:
         return "".join(part.text for part in self.parts if part.kind == kind)
@@ -36,6 +41,7 @@ class Piece:
         self.tokens += piece.tokens
         self.prompt_scores += piece.prompt_scores
         self.finish_reason = piece.finish_reason
+        self.stop_reason = piece.stop_reason
 
 
 class Detokenizer:
@@ -108,7 +114,7 @@ class Reply:
             piece.finish_reason = piece.finish_reason or update.finish_reason
         if piece.finish_reason and parser:
             piece.parts += parser.feed("", is_last=True)
-        self.finish_reason = piece.finish_reason
+        self.finish_reason, piece.stop_reason = piece.finish_reason, self.stop_reason
         return piece
 
     def _take(self, new: str, piece: Piece) -> None:
