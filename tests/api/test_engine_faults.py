@@ -123,7 +123,7 @@ def test_a_request_that_keeps_crashing_the_engine_fails_alone(server, faults):
 
 def test_a_frozen_engine_is_reported_and_replaced(server, faults):
     def freeze():
-        server.engine().suspend()
+        faults.set("freeze", 1)
         return wait_until(lambda: health(server).json().get("error"))
 
     assert "made no progress" in disturbed(server, faults, freeze)["message"]

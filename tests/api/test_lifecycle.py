@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support import models
+from tests.support import faults, models
 from tests.support.servers import SERVE, serving, wait_until
 
 ENDLESS = {"prompt": "a", "max_tokens": 900_000, "ignore_eos": True, "seed": 0}
@@ -107,12 +107,14 @@ def test_a_stop_string_frees_its_place(tiny):
     assert tiny.post("completions", prompt="b").status_code == 200
 
 
-def test_a_stream_survives_a_killed_engine_and_a_sigterm_but_not_a_second(endless_model):
+def test_a_stream_survives_a_killed_engine_and_a_sigterm_but_not_a_second(endless_model, tmp_path):
     key = {"authorization": "Bearer sésame".encode()}
     request = {**ENDLESS, "max_tokens": 3000, "temperature": 1}
-    flags = ("--shutdown-timeout", 600, "--threads", 1)
+    flags = ("--shutdown-timeout", 600, "--threads", 1, "--backend", "faulty")
+    switches = faults.install(tmp_path)
+    variables = {**switches.environment, "TREADLE_API_KEY": "sésame"}
     with (
-        serving(endless_model, *flags, env={"TREADLE_API_KEY": "sésame"}) as server,
+        serving(endless_model, *flags, env=variables) as server,
         httpx.Client(base_url=server.url, headers=key, timeout=120) as http,
     ):
         assert server.post("completions", prompt="a").status_code == 401
@@ -123,14 +125,14 @@ def test_a_stream_survives_a_killed_engine_and_a_sigterm_but_not_a_second(endles
         ):
             lines = finite.iter_lines()
             first = next(line for line in lines if line.startswith("data: "))
+            switches.set("held", 1)  # so that the requests are still open when the signal comes
             server.engine().kill()
             wait_until(lambda: health_of(server.url) == "engine_restarting")
             engine = wait_until(lambda: psutil.Process(server.process.pid).children())[0]
-            engine.suspend()  # so that the requests are still open when the signal comes
             server.process.terminate()
             wait_until(lambda: health_of(server.url) == "shutting_down")
             assert http.post("/v1/completions", json=request).status_code == 503
-            engine.resume()
+            switches.set("held", 0)
             assert "".join(e["choices"][0]["text"] for e in events([first, *lines])) == expected
             server.process.terminate()
             assert events(endless.iter_lines())[-1]["error"]["code"] == "shutting_down"

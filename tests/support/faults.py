@@ -34,9 +34,11 @@ class Faults:
     def set(self, name, value):
         """step_seconds: every step sleeps. slow_seconds: one with SLOW does, 1 if not set.
         One with BUSY computes for as long. load_seconds: loading sleeps. broken: it fails.
+        held: steps wait until it is 0 again. freeze: the next step never ends, and nothing else
+        in its process runs.
         """
-        (self.folder / "new").write_text(str(value))
-        (self.folder / "new").replace(self.folder / name)
+        (new := self.folder / f"{name}.new").write_text(str(value))
+        new.replace(self.folder / name)
 
     def get(self, name, default=0):
         path = self.folder / name
@@ -68,6 +70,11 @@ def treadle_compile(runtime, program, weights, cache):
         if faults.get("broken"):
             raise RuntimeError("the device is gone")
         time.sleep(faults.get("step_seconds"))
+        while faults.get("held"):
+            time.sleep(0.01)
+        if faults.get("freeze"):
+            faults.set("freeze", 0)  # so that the engine which replaces this one works
+            _misbehave(DEADLOCK, logits, faults)
         logits[:, TRIGGERS.start : TRIGGERS.stop] = -1e4
         for trigger in set(batch.tokens.tolist()).intersection(TRIGGERS):
             with (faults.folder / "triggered").open("ab") as count:
