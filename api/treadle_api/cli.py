@@ -8,7 +8,7 @@ from treadle import TreadleError, __version__
 from treadle_api.commands import contract, doctor, evaluate, quantize, serve
 from treadle_api.commands.bench import command as bench_command
 from treadle_api.commands.chat import command as chat_command
-from treadle_api.flags.flag import with_dashes
+from treadle_api.flags.flag import in_one_spelling
 
 _INTERRUPTED = 130
 _COMMANDS = {
@@ -58,7 +58,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
                 name, help=text, formatter_class=parser.formatter_class, allow_abbrev=False
             )
         )
-    args, unknown = parser.parse_known_args([with_dashes(argument) for argument in argv])
+    args, unknown = parser.parse_known_args(list(in_one_spelling(argv)))
     if unknown and args.command not in _FORWARDING:
         name = unknown[0].partition("=")[0]
         raise TreadleError(f"Unknown argument {name}. See `treadle {args.command} --help`.")

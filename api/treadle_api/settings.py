@@ -28,6 +28,8 @@ class ServerSettings:
     root_path: str = ""
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
+    strict_requests: bool = False  # an unknown field is refused, not ignored
+    force_include_usage: bool = False  # a stream reports its usage unasked
     log_level: str = "info"
     log_requests: bool = True  # a line for each, without its text
     log_prompts: bool = False

@@ -1,9 +1,11 @@
 """The engine's settings. The server's flags and `LLM`'s arguments both end up here."""
 
 import difflib
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from treadle.errors import TreadleError
 
@@ -40,6 +42,7 @@ _NEAREST = {
     "kv_cache_dtype": {r"fp8.*": "int8"},
 }
 _COUNTS = ("max_model_len", "max_num_batched_tokens", "max_num_seqs", "threads")
+_JSON_OBJECTS = ("hf_overrides", "default_chat_template_kwargs", "override_generation_config")
 _MOST_THREADS = 4096
 
 
@@ -48,11 +51,15 @@ class EngineConfig:
     model: str
     revision: str | None = None
     download_dir: str | None = None
+    hf_token: str | None = field(default=None, repr=False)
+    hf_overrides: dict[str, Any] = field(default_factory=dict, hash=False)  # of config.json
     tokenizer: str | None = None
     chat_template: str | None = None
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
     load_format: str = "auto"
     quantization: str | None = None
     generation_config: str = "auto"
+    override_generation_config: dict[str, Any] = field(default_factory=dict, hash=False)
     seed: int | None = None
     backend: str = "auto"
     backend_options: dict[str, str] = field(default_factory=dict, hash=False)
@@ -89,6 +96,9 @@ class EngineConfig:
             isinstance(text, str) for text in (*options, *options.values())
         ):
             raise TreadleError('backend_options must be a dict of strings, like {"key": "4"}.')
+        for name in _JSON_OBJECTS:
+            object.__setattr__(self, name, _json_object(name, getattr(self, name)))
+        object.__setattr__(self, "hf_token", _token(self.hf_token))
 
     @property
     def cache_dtypes(self) -> tuple[str, ...]:
@@ -110,6 +120,33 @@ def _choose(name: str, value: object) -> str:
     raise TreadleError(
         f"{flag(name)} {value!r} is not supported.{hint} Use one of: {', '.join(choices)}."
     )
+
+
+def _json_object(name: str, value: object) -> dict[str, Any]:
+    """A copy, as it will be once it has crossed to an engine's process."""
+    try:
+        return {} if value is None else dict(json.loads(json.dumps({**value})))  # type: ignore[dict-item]
+    except (TypeError, ValueError):
+        raise TreadleError(f'{flag(name)} must be a JSON object, like {{"key": 4}}.') from None
+
+
+def _token(value: object) -> str | None:
+    """As in vLLM, True asks for the token that is stored, which is used anyway."""
+    if value is None or value is True:
+        return None
+    # Checked here, because an HTTP library would quote a bad header in its error.
+    if not (isinstance(value, str) and re.fullmatch(r"[!-~]*", value.strip())):
+        raise TreadleError("--hf-token has a character that no token has. Copy it again.")
+    return value.strip() or None
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects within objects are merged too."""
+    result = dict(base)
+    for key, value in changes.items():
+        are_objects = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if are_objects else value
+    return result
 
 
 def flag(name: str) -> str:

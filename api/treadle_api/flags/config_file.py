@@ -10,10 +10,23 @@ from typing import Any
 import yaml
 
 from treadle import TreadleError
-from treadle_api.flags.flag import Flag, with_dashes
+from treadle_api.flags import values
+from treadle_api.flags.flag import Flag, Merge, nested, with_dashes
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("null", "Null", "NULL", "~")
+
+
+class _Unquoted(str):
+    """Within a JSON object, this may stand for a number, a boolean or null."""
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Every value stays text, as on the command line: a key like 0123 is not a number."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        text = super().construct_scalar(node)
+        return text if node.style else _Unquoted(text)
 
 
 def to_arguments(content: Mapping[str, Any], path: str, flags: Iterable[Flag]) -> list[str]:
@@ -21,7 +34,8 @@ def to_arguments(content: Mapping[str, Any], path: str, flags: Iterable[Flag]) -
     known = {name: flag for flag in flags for name in flag.names if flag.dest != "config"}
     arguments: list[str] = []
     for key, value in content.items():
-        name = with_dashes("--" + key.lstrip("-"))
+        name, *keys = str(key).split(".")
+        name, value = with_dashes("--" + name.lstrip("-")), nested(keys, value)
         if (
             name.startswith("--no-")
             and name not in known
@@ -40,13 +54,12 @@ def to_arguments(content: Mapping[str, Any], path: str, flags: Iterable[Flag]) -
 
 def as_text(content: Mapping[str, Any]) -> dict[str, Any]:
     """YAML that someone else has parsed, with each value as text again."""
-    return dict(yaml.load(json.dumps(content, ensure_ascii=False), yaml.BaseLoader))
+    return dict(yaml.load(json.dumps(content, ensure_ascii=False), _TextLoader))
 
 
 def read_file(path: str) -> dict[str, Any]:
     try:
-        # Every value stays text, as on the command line: a key like 0123 is not a number.
-        content = yaml.load(Path(path).expanduser().read_bytes(), yaml.BaseLoader)
+        content = yaml.load(Path(path).expanduser().read_bytes(), _TextLoader)
     except OSError as error:
         raise TreadleError(f"{path} cannot be read ({error.strerror}). Check --config.") from None
     except yaml.MarkedYAMLError as error:
@@ -74,6 +87,8 @@ def _as_arguments(path: str, name: str, flag: Flag, value: Any) -> Iterator[str]
             yield name
         elif action is BooleanOptionalAction:
             yield f"--no-{name[2:]}"
+    elif action is Merge and isinstance(value, dict):
+        yield f"{name}={json.dumps(_typed(value))}"
     elif action == "append" and isinstance(value, dict):
         yield from (f"{name}={key}={item}" for key, item in value.items())
     elif action == "append" and isinstance(value, list):
@@ -82,3 +97,15 @@ def _as_arguments(path: str, name: str, flag: Flag, value: Any) -> Iterator[str]
         yield from (name, *map(str, value))
     else:
         yield f"{name}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    if not isinstance(value, _Unquoted):
+        return value
+    return (
+        None if value in (*_NULLS, "") else _BOOLEANS.get(value.lower(), values.json_value(value))
+    )

@@ -8,7 +8,7 @@ from treadle.runtime.discovery import installed_backends
 from treadle.text.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
 from treadle_api.flags import values
 from treadle_api.flags.backend import BACKEND_OPTION
-from treadle_api.flags.flag import Flag
+from treadle_api.flags.flag import JSON_OBJECT, Flag
 from treadle_api.settings import CHOICES as SERVER_CHOICES
 from treadle_api.settings import ServerSettings
 
@@ -44,6 +44,7 @@ def _flag(names: str, text: str, **options: Any) -> Flag:
 
 
 def _model() -> list[Flag]:
+    token = "for a gated or private model; or set HF_TOKEN"
     return [
         _flag("--model", "the same as MODEL", dest="model_flag", metavar="MODEL"),
         _flag("--config", "a YAML file of these flags; the command line overrides it", **_FILE),
@@ -52,6 +53,8 @@ def _model() -> list[Flag]:
         _flag("--quantization -q", "what the checkpoint must be, such as gptq", metavar="METHOD"),
         _flag("--revision", "a branch, tag or commit on the hub", metavar="NAME"),
         _flag("--download-dir", "where to keep downloads", metavar="FOLDER"),
+        _flag("--hf-token", token, nargs="?", type=values.token, metavar="TOKEN"),
+        _flag("--hf-overrides", "settings that replace those in config.json", **JSON_OBJECT),
         _flag("--tokenizer", "another hub name or folder for the tokenizer", metavar="NAME"),
     ]
 
@@ -102,7 +105,9 @@ def _replies() -> list[Flag]:
     return [
         _flag("--served-model-name", names, dest="served_model_names", nargs="+", metavar="NAME"),
         _flag("--chat-template", "a Jinja template to use instead of the model's", **_FILE),
+        _flag("--default-chat-template-kwargs", "a request's own override these", **JSON_OBJECT),
         _flag("--generation-config", defaults, metavar="SOURCE"),
+        _flag("--override-generation-config", "sampling defaults over those", **JSON_OBJECT),
         _flag("--seed", "makes the series of unseeded replies repeatable", type=int, metavar="N"),
         _flag(
             "--tool-call-parser",
@@ -112,6 +117,13 @@ def _replies() -> list[Flag]:
         ),
         _flag(
             "--reasoning-parser", "the form of thinking", choices=REASONING_PARSERS, metavar="NAME"
+        ),
+        _flag("--strict-requests", "refuse a field that is unknown", action=BooleanOptionalAction),
+        _flag(
+            "--enable-force-include-usage",
+            "every stream reports its usage",
+            dest="force_include_usage",
+            action=BooleanOptionalAction,
         ),
     ]
 

@@ -4,7 +4,9 @@ import json
 import math
 import re
 from argparse import ArgumentTypeError
+from contextlib import suppress
 from decimal import Decimal
+from typing import Any
 
 from treadle.config import parse_size
 
@@ -49,6 +51,32 @@ def interval(text: str) -> float:
     if (value := seconds(text)) == 0:
         raise ArgumentTypeError("0 is too short. Give a number of seconds.")
     return value
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ArgumentTypeError(
+            f"""it is not JSON ({error}). Write it like '{{"key": true}}', with the quotes."""
+        ) from None
+    if not isinstance(value, dict):
+        raise ArgumentTypeError("""it is not a JSON object. Write it like '{"key": true}'.""")
+    return value
+
+
+def json_value(text: str) -> Any:
+    """What follows `--flag.key`. Python's False is not kept as text, which would count as true."""
+    with suppress(ValueError, RecursionError):
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    with suppress(ArgumentTypeError):
+        return count(text)
+    return text
+
+
+def token(text: str) -> str | None:
+    """vLLM takes `true` for the token that is stored, which is used anyway."""
+    return None if text.lower() == "true" else text
 
 
 def origins(text: str) -> list[str]:

@@ -46,15 +46,10 @@ _REFUSED = {
     "Merge the adapter into the model, and serve that": (
         "enable-lora lora-modules= max-loras= max-lora-rank= enable-prompt-adapter"
     ),
-    "Put the setting in a copy of the model's config.json": (
-        "rope-scaling= rope-theta= hf-overrides= hf-config-path= disable-sliding-window"
+    "Change the model's config.json with --hf-overrides": (
+        "rope-scaling= rope-theta= hf-config-path= disable-sliding-window"
     ),
-    "Put the values in a generation_config.json, and give its folder to --generation-config": (
-        "override-generation-config="
-    ),
-    "Send chat_template_kwargs with each request": "default-chat-template-kwargs=",
     "Download that tokenizer, and give its folder to --tokenizer": "tokenizer-revision=",
-    "Set HF_TOKEN, or run `hf auth login`": "hf-token=",
     "Use a reverse proxy for that": (
         "middleware= uds= ssl-ca-certs= allowed-methods= allowed-headers="
     ),

@@ -29,6 +29,8 @@ def monitoring_routes(service: Service) -> list[Route]:
                 "device": chosen and chosen.device,
                 "tier": chosen and chosen.tier,
                 "format": chosen and chosen.weight_format,
+                "execution": chosen and chosen.execution,
+                "interpreted_because": chosen and chosen.interpreted_because,
                 "max_model_len": limits.max_model_len,
                 "tokens_per_second": round(service.throughput.tokens_per_second, 1),
                 **total_load(service.engine)._asdict(),
