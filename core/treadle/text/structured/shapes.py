@@ -10,12 +10,12 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from treadle.errors import describe
 from treadle.sampling_params import SamplingParams
-from treadle.text.structured.checking import cannot_enforce
+from treadle.text.structured.checking import GrammarChecker, cannot_enforce
+from treadle.text.structured.relaxing import remove_huge_integers, tidy
 
 _MAX_SCHEMA_DEPTH = 100
 _MAX_CHARACTERS = 1_000_000
 _MAX_GRAMMAR_CHARACTERS = 100_000  # GBNF is converted in Python
-_NUMERIC_KEYWORDS = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 # One line, with at most one space after a comma or a colon: no token is spent on layout.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -26,9 +26,11 @@ class Shape:
     grammar: dict[str, Any]
 
 
-def answer_shape(params: SamplingParams, field: str | None) -> Shape | None:
+def answer_shape(
+    params: SamplingParams, field: str | None, lenient: GrammarChecker | None = None
+) -> Shape | None:
     if params.json_schema is not None:
-        return json_shape(params.json_schema, field or "json_schema")
+        return json_shape(params.json_schema, field or "json_schema", lenient)
     if params.regex is not None:
         field = field or "regex"
         _check_text(params.regex, field, _MAX_CHARACTERS)
@@ -49,20 +51,26 @@ def answer_shape(params: SamplingParams, field: str | None) -> Shape | None:
     return Shape(field, {"lark_grammar": lark})
 
 
-def json_shape(schema: Mapping[str, Any], field: str) -> Shape:
+def json_shape(
+    schema: Mapping[str, Any], field: str, lenient: GrammarChecker | None = None
+) -> Shape:
+    """With `lenient`, what cannot be enforced is left out and logged, rather than refused."""
     if "x-guidance" in schema:  # it could have keywords ignored
         raise cannot_enforce(field, "x-guidance is not supported")
-    for depth, level in enumerate(json_levels(schema)):
-        if depth > _MAX_SCHEMA_DEPTH:
-            raise cannot_enforce(field, f"it is nested more than {_MAX_SCHEMA_DEPTH} deep")
-        if any(_has_huge_integer(part) for part in level if isinstance(part, dict)):
-            raise cannot_enforce(field, "it has an integer beyond 2^53")
+    if any(depth > _MAX_SCHEMA_DEPTH for depth, _ in enumerate(json_levels(schema))):
+        raise cannot_enforce(field, f"it is nested more than {_MAX_SCHEMA_DEPTH} deep")
     try:
         text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise cannot_enforce(field, describe(error)) from None
     _check_text(text, field, _MAX_CHARACTERS)
-    return Shape(field, {"json_schema": {**schema, "x-guidance": _LAYOUT}})
+    own = json.loads(text)
+    tidy(own)
+    if lenient:
+        own = lenient.relax(own, field)
+    elif huge := remove_huge_integers(own):
+        raise cannot_enforce(field, f"its {min(huge)} has an integer beyond 2^53")
+    return Shape(field, {"json_schema": {**own, "x-guidance": _LAYOUT}})
 
 
 def literal(text: str) -> str:
@@ -76,13 +84,6 @@ def json_levels(value: object) -> Iterator[list[object]]:
     while level:
         yield level
         level = [child for parent in level for child in _children(parent)]
-
-
-def _has_huge_integer(schema: dict[str, Any]) -> bool:
-    """llguidance holds numbers as doubles, and would write a neighbour in its place."""
-    named = [schema[key] for key in _NUMERIC_KEYWORDS if key in schema]
-    values = (value for level in json_levels(named) for value in level)
-    return any(isinstance(value, int) and abs(value) > 2**53 for value in values)
 
 
 def _children(value: object) -> Iterable[object]:

@@ -1,4 +1,4 @@
-"""A program that compiles the grammars on its input, and prints the first failure.
+"""A program that compiles the grammar on each line of its input, and prints what is wrong.
 
 llguidance overflows its stack on a long chain of references, and takes minutes over some regexes.
 So a new grammar is tried here, where neither can hurt the server. It imports nothing of Treadle's,
@@ -6,6 +6,7 @@ in order to start quickly.
 """
 
 import json
+import os
 import resource
 import sys
 import threading
@@ -28,16 +29,16 @@ def _problem(grammar: str, tokenizer: LLTokenizer) -> str:
     return f"no text can match it: {matcher.get_error()}" if matcher.is_error() else ""
 
 
-def _first_failure(grammars: list[str]) -> tuple[int, str] | None:
+def _answer_each_line() -> None:
     tokenizer = LLTokenizer("byte")
-    for index, grammar in enumerate(grammars):
+    # Nobody reads the errors until the end, and enough panics would fill their pipe.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    for line in sys.stdin:
         try:
-            problem = _problem(grammar, tokenizer)
+            problem = _problem(json.loads(line), tokenizer)
         except BaseException as error:  # which a panic in Rust is
             problem = repr(error)
-        if problem:
-            return index, problem
-    return None
+        print(json.dumps(problem), flush=True)
 
 
 if __name__ == "__main__":
@@ -45,4 +46,4 @@ if __name__ == "__main__":
         with suppress(ValueError):  # it is lower already
             resource.setrlimit(kind, (most, most))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=lambda: print(json.dumps(_first_failure(json.load(sys.stdin))))).start()
+    threading.Thread(target=_answer_each_line).start()
