@@ -74,7 +74,17 @@ def test_passages_begin_as_prompts_do_and_span_the_text():
         cut_passages("é", tokenizer, layout, None)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le"]
+)
 def test_text_from_windows_reads_the_same(tmp_path, encoding):
-    (tmp_path / "text").write_bytes("é\r\nb".encode(encoding))
-    assert read_text(tmp_path / "text") == "é\nb"
+    (tmp_path / "text").write_bytes("é\r\nb😀".encode(encoding))
+    assert read_text(tmp_path / "text") == "é\nb😀"
+
+
+def test_a_text_that_cannot_be_read_is_refused_by_cause(tmp_path):
+    with pytest.raises(TreadleError, match=r"text is missing\. Give a file"):
+        read_text(tmp_path / "text")
+    (tmp_path / "text").write_bytes("café noir".encode("cp1252"))
+    with pytest.raises(TreadleError, match=r"0xe9 in position 3.*UTF-8"):
+        read_text(tmp_path / "text")

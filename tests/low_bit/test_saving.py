@@ -139,6 +139,8 @@ def edit_entry(folder, **changes):
         (lambda f: edit_entry(f, format="asym_int4"), r"up_proj.weight.offsets in .* is missing"),
         (lambda f: edit_entry(f, format="sym_int8"), r"up_proj.weight.codes in .* is not what"),
         (lambda f: edit_entry(f, file=f"../{SHARD}"), "malformed"),
+        (lambda f: edit_entry(f, shape=[1, 2, 3]), r"up_proj.weight is malformed .*shape"),
+        (lambda f: edit_entry(f, format=None), r"up_proj.weight is malformed .*format"),
         (lambda f: (f / SHARD).unlink(), SHARD),
         (lambda f: os.truncate(f / SHARD, 50_000), SHARD),
     ],

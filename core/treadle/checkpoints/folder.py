@@ -3,23 +3,27 @@
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from treadle.errors import TreadleError, describe
 
+_Content = TypeVar("_Content")
 # In a folder made from a GGUF file's metadata, this holds the path of the file.
 GGUF_POINTER = "gguf.path"
 _LFS_POINTER = b"version https://git-lfs"
 _DOWNLOAD = "It may be cut off: download it again."
+_DOWNLOAD_ALL = "Download the whole model again."
 
 
-def read_text(path: Path) -> str:
-    """Windows editors add byte order marks, or write UTF-16."""
+def read_text(path: Path, if_missing: str = _DOWNLOAD_ALL) -> str:
+    """Every text file is read here. It may be in UTF-8, UTF-16 or UTF-32, with a mark or none."""
     try:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except (OSError, ValueError) as error:
-        raise unreadable(path, error, "Save it as UTF-8.") from None
+        raise unreadable(path, error, "Save it as text in UTF-8.", if_missing) from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -30,6 +34,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise TreadleError(f"{path} does not hold a JSON object. Correct it.")
     return content
+
+
+def as_type(content: object, kind: type[_Content], problem: str, remedy: str) -> _Content:
+    """Checks what was read from a JSON file. The error names the place that does not fit."""
+    try:
+        return msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
+        raise TreadleError(f"{problem} ({error}). {remedy}") from None
 
 
 def whole_numbers(value: Any) -> Any:
@@ -82,11 +94,13 @@ def is_lfs_pointer(path: Path) -> bool:
     return False
 
 
-def unreadable(path: Path, error: BaseException, remedy: str = _DOWNLOAD) -> TreadleError:
+def unreadable(
+    path: Path, error: BaseException, remedy: str = _DOWNLOAD, if_missing: str = _DOWNLOAD_ALL
+) -> TreadleError:
     if isinstance(error, PermissionError):
         return TreadleError(f"{path} may not be read by this user. Change its permissions.")
     if not path.exists():
-        return TreadleError(f"{path} is missing. Download the whole model again.")
+        return TreadleError(f"{path} is missing. {if_missing}")
     if is_lfs_pointer(path):
         return TreadleError(
             f"{path} is a Git LFS pointer, not the file. Run `git lfs pull` in its folder."

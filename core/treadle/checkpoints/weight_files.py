@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from treadle.checkpoints.folder import read_json
+from treadle.checkpoints.folder import as_type, read_json
 from treadle.errors import TreadleError
 
 _USUAL_NAMES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
@@ -65,7 +65,6 @@ def all_parts(name: str) -> list[str]:
 
 
 def _indexed(index: Path) -> list[str]:
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-        raise TreadleError(f"{index} has no weight_map of file names. Download it again.")
+    problem, listed = f"{index} has no weight_map of file names", read_json(index).get("weight_map")
+    shards = as_type(listed, dict[str, str], problem, "Download it again.")
     return sorted(set(shards.values()))

@@ -3,7 +3,6 @@
 So only a few weights need be in memory at once.
 """
 
-import codecs
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -13,8 +12,9 @@ import torch
 from torch import Tensor
 
 from treadle.backend import Attention, Batch, CacheSpec, CacheWrite, Linear, Op, Weight
+from treadle.checkpoints import folder
 from treadle.checkpoints.checkpoint import Checkpoint
-from treadle.errors import TreadleError, describe
+from treadle.errors import TreadleError
 from treadle.models.layout import ModelLayout, WeightSource
 from treadle.models.loading import read_values, read_weight
 from treadle.models.planning import checked
@@ -39,17 +39,10 @@ _REFERENCE = Kernels(
 
 
 def read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise TreadleError(
-            f"{path} cannot be read ({describe(error)}). Give a text file in UTF-8."
-        ) from None
+    text = folder.read_text(path, if_missing="Give a file with some pages of text.")
     if not text.strip():
         raise TreadleError(f"{path} is empty. Give a file with some pages of text.")
-    return text.replace("\r\n", "\n")
+    return text
 
 
 def cut_passages(

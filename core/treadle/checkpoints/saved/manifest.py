@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from treadle.checkpoints.folder import read_json
+from msgspec import Meta
+
+from treadle.checkpoints.folder import as_type, read_json
 from treadle.errors import TreadleError
 
 MANIFEST = "treadle.json"
@@ -16,7 +18,18 @@ REMEDY = "Copy the folder again, or make it anew with `treadle quantize`."
 class SavedTensor:
     file: str
     format: str
-    shape: tuple[int, ...]
+    shape: Annotated[tuple[int, ...], Meta(min_length=1, max_length=2)]
+
+    def __post_init__(self) -> None:
+        if Path(self.file).name != self.file:
+            raise ValueError("`file` must name a file in the same folder")
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    """All that a manifest of any version is sure to have."""
+
+    format_version: Annotated[int, Meta(ge=1)]
 
 
 def is_saved(folder: Path) -> bool:
@@ -26,9 +39,8 @@ def is_saved(folder: Path) -> bool:
 def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     manifest = read_json(path)
-    version = manifest.get("format_version")
-    if type(version) is not int or version < 1:
-        raise TreadleError(f"{path} has no valid format_version. {REMEDY}")
+    problem = f"{path} has no valid format_version"
+    version = as_type(manifest, _Versioned, problem, REMEDY).format_version
     if version > VERSION:
         raise TreadleError(
             f"{path} has format version {version}, and this release reads up to {VERSION}. "
@@ -38,16 +50,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def read_entries(folder: Path) -> dict[str, SavedTensor]:
-    path, tensors = folder / MANIFEST, read_manifest(folder).get("tensors")
-    if not isinstance(tensors, dict):
-        raise TreadleError(f"{path} lists no tensors. {REMEDY}")
-    entries = {}
-    for name, entry in tensors.items():
-        match entry:
-            case {"file": str(file), "format": str(format), "shape": [int()] | [int(), int()]} if (
-                Path(file).name == file
-            ):
-                entries[name] = SavedTensor(file=file, format=format, shape=tuple(entry["shape"]))
-            case _:
-                raise TreadleError(f"In {path}, the entry for {name} is malformed. {REMEDY}")
-    return entries
+    path, listed = folder / MANIFEST, read_manifest(folder).get("tensors")
+    tensors = as_type(listed, dict[str, Any], f"{path} lists no tensors", REMEDY)
+    # One at a time, since msgspec's errors leave out the keys of a dict.
+    return {
+        name: as_type(entry, SavedTensor, f"In {path}, the entry for {name} is malformed", REMEDY)
+        for name, entry in tensors.items()
+    }
