@@ -1,14 +1,15 @@
 """Structured output: which tokens a job's grammar allows next."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from treadle.errors import InvalidRequestError, TreadleError, describe
 from treadle.messages import Job
@@ -33,10 +34,50 @@ def grammar_tokenizer(tokenizer_json: str, vocab_size: int) -> LLTokenizer:
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     parts["added_tokens"] = [*added, {"id": end, "content": _END, "special": True, **plain}]
     text = msgspec.json.encode(parts).decode()
-    tokenizer = LLTokenizer(text, n_vocab=max(vocab_size, end + 1), eos_token=end)
+    tokenizer = LLTokenizer(text, n_vocab=max(vocab_size, end + 1), eos_token=end, slices=[])
     if tokenizer.decode_bytes([end]) != _END.encode():
         raise TreadleError("Structured output needs a tokenizer whose ids have no gaps.")
-    return tokenizer
+    misread = {
+        token: data
+        for token, data in _ordinary_added_tokens(added, parts["decoder"]).items()
+        if tokenizer.is_special_token(token) or tokenizer.decode_bytes([token]) != data
+    }
+    if misread:
+        return LLTokenizer(TokenizerWrapper(_Corrected(tokenizer, misread)))
+    return tokenizer.with_slices(LLTokenizer.general_slices())
+
+
+def _ordinary_added_tokens(added: Iterable[Any], decoding: msgspec.Raw) -> dict[int, bytes]:
+    """The text that each adds to a reply, by the same rule as in text/tokenizer.py."""
+    parts = {"model": {"type": "BPE", "vocab": {}, "merges": []}, "decoder": decoding}
+    decoder = Tokenizer.from_str(msgspec.json.encode(parts).decode()).decoder
+
+    def text_of(piece: str) -> str:
+        text: str = decoder.decode(["a", piece])[1:]  # a first word would lose its space
+        return piece if "\ufffd" in text else text
+
+    return {each["id"]: text_of(each["content"]).encode() for each in added if not each["special"]}
+
+
+class _Corrected:
+    """A vocabulary in the form that TokenizerWrapper takes, with some tokens made plain text.
+
+    Left to itself, llguidance takes every added token in angle brackets for a special one, and
+    so would forbid Gemma's <table> in any string.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: LLTokenizer, texts: Mapping[int, bytes]) -> None:
+        self._tokenizer = tokenizer
+        every = range(tokenizer.vocab_size)
+        self.eos_token_id = tokenizer.eos_token
+        self.tokens = [texts.get(i) or tokenizer.decode_bytes([i]) for i in every]
+        special = filter(tokenizer.is_special_token, every)
+        self.special_token_ids = [i for i in special if i not in texts]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.tokenize_bytes(text)
 
 
 class Constraint:

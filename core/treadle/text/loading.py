@@ -8,6 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
+from tokenizers.models import BPE
+
 from treadle.checkpoints.folder import is_lfs_pointer, read_config, read_json, read_text, unreadable
 from treadle.config import EngineConfig
 from treadle.errors import TreadleError, describe
@@ -17,7 +20,13 @@ from treadle.text.tokenizer import Tokenizer
 _log = logging.getLogger(__name__)
 _TEXT_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "chat_template.jinja"),
+    *("vocab.json", "merges.txt", "tekken.json", "chat_template.jinja"),
+)
+_MISTRAL = ("mistral", "mistral3", "ministral", "ministral3", "mixtral", "pixtral")
+_SAMPLE = "a b\nc d"
+_REMEDY = (
+    "Copy tokenizer.json and tokenizer_config.json from the original model, or give its name to "
+    "--tokenizer."
 )
 _PLAIN_TEMPLATE = (
     "{% for message in messages %}"
@@ -25,6 +34,22 @@ _PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+
+
+class _Step(msgspec.Struct):
+    """A decoder or pre-tokenizer in tokenizer.json."""
+
+    type: str = ""
+    decoders: "list[_Step]" = []
+    pretokenizers: "list[_Step]" = []
+
+    def has(self, kind: str) -> bool:
+        return self.type == kind or any(s.has(kind) for s in self.decoders + self.pretokenizers)
+
+
+class _Steps(msgspec.Struct):
+    decoder: _Step | None = None
+    pre_tokenizer: _Step | None = None
 
 
 def open_tokenizer(config: EngineConfig, folder: Path) -> Tokenizer:
@@ -42,20 +67,15 @@ def open_tokenizer(config: EngineConfig, folder: Path) -> Tokenizer:
         or _plain(loaded)
     )
     _check_syntax(loaded, "of --chat-template" if given else f"in {source}")
-    return Tokenizer(loaded)
+    tokenizer = Tokenizer(loaded)
+    _check_round_trip(tokenizer, loaded, source)
+    return tokenizer
 
 
 def _load(folder: Path, settings: Any) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast  # slow to import
-
     try:
         with _as_plain_utf8(folder) as clean:
-            own = clean / "tokenizer_config.json"
-            named = read_json(own).get("tokenizer_class") if own.exists() else None
-            # AutoTokenizer may prefer the family's class, which rebuilds parts of tokenizer.json.
-            is_generic = named in ("PreTrainedTokenizerFast", "TokenizersBackend")
-            kind: Any = PreTrainedTokenizerFast if is_generic else AutoTokenizer
-            options = {} if is_generic or settings is None else {"config": settings}
+            kind, options = _class_and_options(clean, settings)
             loaded = kind.from_pretrained(clean, trust_remote_code=False, **options)
         # Without its files, transformers quietly makes a tokenizer that knows no words.
         if "a" not in loaded.decode(loaded.encode("a", add_special_tokens=False)[:1]):
@@ -68,9 +88,51 @@ def _load(folder: Path, settings: Any) -> Any:
     except Exception as error:
         _name_the_damaged_file(folder)
         raise TreadleError(
-            f"The tokenizer in {folder} cannot be loaded ({describe(error)}). Copy tokenizer.json "
-            "and tokenizer_config.json from the original model, or give its name to --tokenizer."
+            f"The tokenizer in {folder} cannot be loaded ({describe(error)}). {_REMEDY}"
         ) from error
+
+
+def _class_and_options(folder: Path, settings: Any) -> tuple[Any, dict[str, Any]]:
+    """AutoTokenizer may prefer a family's class, which rebuilds parts of tokenizer.json."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast  # slow to import
+
+    own, config = (
+        read_json(path) if path.exists() else {}
+        for path in (folder / "tokenizer_config.json", folder / "config.json")
+    )
+    family = config.get("model_type")
+    named = own.get("tokenizer_class") or ("LlamaTokenizer" if family == "llama" else "")
+    saved = folder / "tokenizer.json"
+    steps = msgspec.json.decode(saved.read_bytes(), type=_Steps) if saved.exists() else _Steps()
+    is_byte_level = bool(steps.decoder and steps.decoder.has("ByteLevel"))
+    has_tekken = (folder / "tekken.json").exists()
+
+    if has_tekken and not saved.exists():  # it does not say which tokens start and end a text
+        roles = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+        options = {name: own.get(name, usual) for name, usual in roles.items()}
+        return PreTrainedTokenizerFast, {**options, "fix_mistral_regex": False}
+    if family in _MISTRAL:
+        # Some were published with another model's pattern for words. The fix for that would
+        # ruin a SentencePiece tokenizer, which has no such pattern.
+        splits = bool(steps.pre_tokenizer and steps.pre_tokenizer.has("Split"))
+        return PreTrainedTokenizerFast, {"fix_mistral_regex": is_byte_level and splits}
+    # With tekken.json, AutoTokenizer would hand over to mistral-common, if that is installed.
+    is_generic = named in ("PreTrainedTokenizerFast", "TokenizersBackend") or has_tekken
+    # Llama's class is for SentencePiece, yet DeepSeek's byte-level tokenizers name it.
+    if is_generic or (is_byte_level and named.startswith("LlamaTokenizer")):
+        return PreTrainedTokenizerFast, {}
+    return AutoTokenizer, {} if settings is None else {"config": settings}
+
+
+def _check_round_trip(tokenizer: Tokenizer, loaded: Any, folder: Path) -> None:
+    """A tokenizer that was put together wrongly raises no error. It only garbles the text."""
+    tokens = tokenizer.encode(_SAMPLE, add_special_tokens=False)
+    # Encoders' WordPiece and Unigram tokenizers drop white space on purpose.
+    if not isinstance(loaded.backend_tokenizer.model, BPE) or loaded.unk_token_id in tokens:
+        return
+    text = b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
+    if text.removeprefix(" ") != _SAMPLE:
+        raise TreadleError(f"The tokenizer in {folder} turns {_SAMPLE!r} into {text!r}. {_REMEDY}")
 
 
 @contextmanager

@@ -125,15 +125,18 @@ class Tokenizer:
         piece: str | None = self._backend.id_to_token(token)
         if piece is None:  # models pad their vocabulary past the tokenizer's
             return b""
-        if token in self._added:
-            return str(self._added[token].content).encode()
         if self._byte_of is not None:
+            if token in self._added:
+                # A word such as "café" was added as text, and is not in the alphabet of bytes.
+                text = self._backend.decode([token], skip_special_tokens=False)
+                return str(piece if "\ufffd" in text else text).encode()
             known = all(char in self._byte_of for char in piece)
             return bytes(self._byte_of[char] for char in piece) if known else piece.encode()
         if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(match[1])
         before = self._backend.decode([self._anchor])
-        return str(self._backend.decode([self._anchor, token]))[len(before) :].encode()
+        both = self._backend.decode([self._anchor, token], skip_special_tokens=False)
+        return str(both)[len(before) :].encode()
 
 
 def _refusal(error: Exception) -> InvalidRequestError:
