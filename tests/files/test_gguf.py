@@ -166,7 +166,7 @@ def test_a_real_byte_level_vocabulary_gives_its_tokenizers_ids(tmp_path):
     text = models.PROSE + "<|im_end|>\n  It's 你好 🙂 12345"
     assert open_tokenizer(config, folder).encode(text) == original.encode(text)
     defaults = read_defaults(folder, None)
-    assert (defaults.end_tokens, defaults.temperature) == ({0, 2}, 0.7)
+    assert (defaults.end_tokens, defaults.temperature) == ({0, 2, 4}, 0.7)  # 4 is <reponame>
 
 
 def test_sentence_piece_joins_by_score_and_falls_back_on_bytes(tmp_path):

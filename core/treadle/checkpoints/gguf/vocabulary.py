@@ -1,6 +1,7 @@
 """The tokenizer that a GGUF file's metadata stands for."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from gguf import TokenType
@@ -19,34 +20,69 @@ from treadle.checkpoints.gguf.header import Header
 from treadle.errors import TreadleError
 
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_ENDINGS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_WORDS = _ENDINGS + "|" + _LEAD + r"\p{L}+"
 _MARKS = r"| ?[^\s\p{L}\p{N}]+[\r\n]*"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _BY_THREE_DIGITS = _WORDS + r"|\p{N}{1,3}" + _MARKS + _SPACES
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LEAD, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _CASED = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
 _PATHS = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
 
-_LLAMA3 = ("llama-bpe", "llama3", "llama-v3")
-_QWEN = ("qwen2", "deepseek-r1-qwen")
+# A combining mark, as in Thai or Hindi, belongs to its word.
+_WITH_ACCENTS = _ENDINGS + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+
+
+@dataclass(frozen=True)
+class _PreTokenizer:
+    patterns: tuple[str, ...]  # each cuts the pieces that the one before has left
+    whole_words: bool = False  # a word that is in the vocabulary is taken without merging
+    has_start: bool = False  # for a file that does not say whether a text has a start token
+    composes: bool = False  # the text is brought into Unicode's NFC first
+
+
 # A file names its way of cutting text into words, and does not spell it out.
-_SPLITS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("gpt-2", "phi-2", "olmo", "mpt"), (_GPT2,)),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", _GPT2)),
-    **dict.fromkeys((*_LLAMA3, "dbrx", "smaug-bpe"), (_BY_THREE_DIGITS,)),
-    **dict.fromkeys(_QWEN, (_WORDS + r"|\p{N}" + _MARKS + _SPACES,)),
-    "tekken": ("|".join(_CASED) + r"|\p{N}" + _PATHS,),
-    "gpt-4o": ("|".join(word + _SUFFIX for word in _CASED) + r"|\p{N}{1,3}" + _PATHS,),
-    "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}"),
+_PRE_TOKENIZERS = {
+    name: kind
+    for names, kind in {
+        ("gpt-2", "phi-2", "olmo", "mpt", "granite-docling"): _PreTokenizer((_GPT2,)),
+        ("smollm", "starcoder", "refact"): _PreTokenizer((r"\p{N}", _GPT2)),
+        ("llama-bpe", "llama3", "llama-v3", "lfm2"): _PreTokenizer(
+            (_BY_THREE_DIGITS,), whole_words=True, has_start=True
+        ),
+        ("smaug-bpe",): _PreTokenizer((_BY_THREE_DIGITS,), whole_words=True),
+        ("dbrx",): _PreTokenizer((_BY_THREE_DIGITS,)),
+        ("qwen2", "deepseek-r1-qwen"): _PreTokenizer(
+            (_WORDS + r"|\p{N}" + _MARKS + _SPACES,), composes=True
+        ),
+        ("qwen35",): _PreTokenizer((_WITH_ACCENTS + _SPACES,), composes=True),
+        ("tekken", "pixtral"): _PreTokenizer(
+            ("|".join(_CASED) + r"|\p{N}" + _PATHS,), whole_words=True, has_start=True
+        ),
+        ("gpt-4o",): _PreTokenizer(
+            ("|".join(f"{word}{_ENDINGS}?" for word in _CASED) + r"|\p{N}{1,3}" + _PATHS,)
+        ),
+        ("deepseek-coder",): _PreTokenizer(
+            (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}")
+        ),
+    }.items()
+    for name in names
 }
-# These take a whole word that is in the vocabulary without merging, and start with a token.
-_WHOLE_WORDS = (*_LLAMA3, "tekken")
 # Many files name only the end of a text, while their chat template ends a turn with another.
-_TURN_ENDS = frozenset({"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"})
-_ENDS = _TURN_ENDS | {"<|end_of_text|>", "<|endoftext|>", "<eos>", "</s>"}
+_TURN_ENDS = frozenset(
+    {"<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
+    | {"<turn|>", "<|tool_response>", "<|return|>", "<|call|>", "<end_of_utterance>"}
+)
+# A model for code writes these once it has filled in the middle, or finished a file.
+_FILE_ENDS = frozenset({"<|fim_pad|>", "<|fim_repo|>", "<|repo_name|>", "<|file_sep|>"})
 # Files of fine-tunes often mark these as text. "</s>" is not among them: to Gemma, it is HTML.
-_ALWAYS_CONTROL = _TURN_ENDS | {"<|im_start|>", "<start_of_turn>", "<|endoftext|>"}
+_ALWAYS_CONTROL = _TURN_ENDS | _FILE_ENDS | {"<|im_start|>", "<start_of_turn>", "<|endoftext|>"}
+_ENDS = frozenset(
+    {*_TURN_ENDS, "<|end_of_text|>", "<|endoftext|>", "<eos>", "</s>", "<EOT>"}
+    | {"<\uff5cend▁of▁sentence\uff5c>"}
+    | {*_FILE_ENDS, "<fim_pad>", "<fim-pad>", "<PAD>", "<fim-repo>", "<REPO>", "<reponame>"}
+)
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _TEMPLATE = "tokenizer.chat_template"
 _SPACE = "▁"
 _SENTENCE_PIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
@@ -65,13 +101,16 @@ class Vocabulary:
         ]
 
     def end_tokens(self) -> list[int]:
-        named = {self._id(role) for role in ("eos", "eot", "eom")}
+        named = {self._id(role) for role in _END_ROLES}
         usual = {
             i
             for i, token in enumerate(self._tokens)
             if token in _ENDS and self._types[i] == TokenType.CONTROL
         }
-        return sorted(i for i in named | usual if i is not None)
+        ends = {i: self._tokens[i] for i in named | usual if i is not None}
+        # In gpt-oss's Harmony format, <|end|> closes one message of a reply that has several.
+        is_harmony = {"<|return|>", "<|call|>"} <= set(ends.values())
+        return sorted(i for i, token in ends.items() if not (is_harmony and token == "<|end|>"))
 
     def settings(self) -> dict[str, Any]:
         """The content of tokenizer_config.json."""
@@ -91,9 +130,12 @@ class Vocabulary:
     def tokenizer(self) -> Tokenizer:
         kind, split = self._get("model"), self._get("pre")
         if kind == "llama":
-            tokenizer = self._sentence_piece()
-        elif kind == "gpt2" and split in _SPLITS:
-            tokenizer = self._byte_level(split)
+            merges = _merges(self._tokens, self._types, self._metadata["tokenizer.ggml.scores"])
+            tokenizer = self._sentence_piece(merges, self._get("add_space_prefix", True))
+        elif kind == "gemma4":
+            tokenizer = self._sentence_piece(self._listed_merges(), adds_space=False)
+        elif kind == "gpt2" and split in _PRE_TOKENIZERS:
+            tokenizer = self._byte_level(_PRE_TOKENIZERS[split])
         else:
             raise TreadleError(
                 f"The tokenizer of {self._path} ({kind}, with the pre-tokenizer {split}) is not "
@@ -108,7 +150,10 @@ class Vocabulary:
         return tokenizer
 
     def _start_token(self) -> int | None:
-        usual = self._get("model") == "llama" or self._get("pre") in _WHOLE_WORDS
+        if self._get("model") == "gemma4":  # early files say that it has none, which is wrong
+            return self._id("bos")
+        kind = _PRE_TOKENIZERS.get(self._get("pre"))
+        usual = self._get("model") == "llama" or bool(kind and kind.has_start)
         return self._id("bos") if self._get("add_bos_token", usual) else None
 
     def _chat_templates(self) -> str | list[dict[str, str]] | None:
@@ -128,19 +173,21 @@ class Vocabulary:
             return template
         return "{{ bos_token }}" + template
 
-    def _byte_level(self, split: str) -> Tokenizer:
-        merges = [tuple(merge.split(" ")) for merge in self._metadata["tokenizer.ggml.merges"]]
-        tokenizer = Tokenizer(models.BPE(self._ids(), merges, ignore_merges=split in _WHOLE_WORDS))
-        if split in _QWEN:
+    def _listed_merges(self) -> list[tuple[str, ...]]:
+        return [tuple(merge.split(" ")) for merge in self._metadata["tokenizer.ggml.merges"]]
+
+    def _byte_level(self, kind: _PreTokenizer) -> Tokenizer:
+        model = models.BPE(self._ids(), self._listed_merges(), ignore_merges=kind.whole_words)
+        tokenizer = Tokenizer(model)
+        if self._get("normalizer.nfc", kind.composes):
             tokenizer.normalizer = normalizers.NFC()
-        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[split]]
+        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in kind.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
         tokenizer.decoder = decoders.ByteLevel()
         return tokenizer
 
-    def _sentence_piece(self) -> Tokenizer:
-        merges = _merges(self._tokens, self._types, self._metadata["tokenizer.ggml.scores"])
+    def _sentence_piece(self, merges: Sequence[tuple[str, ...]], adds_space: bool) -> Tokenizer:
         unknown = self._tokens[self._id("unknown") or 0]
         model = models.BPE(
             self._ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True
@@ -148,7 +195,7 @@ class Vocabulary:
         tokenizer = Tokenizer(model)
         before: list[Any] = [normalizers.Replace(" ", _SPACE)]
         after: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        if self._get("add_space_prefix", True):
+        if adds_space:
             before.insert(0, normalizers.Prepend(_SPACE))
             after.append(decoders.Strip(" ", left=1))
         tokenizer.normalizer = normalizers.Sequence(before)
