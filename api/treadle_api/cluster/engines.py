@@ -16,19 +16,21 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from treadle.config import EngineConfig
-from treadle.errors import describe
+from treadle.errors import TreadleError, describe
 from treadle.messages import Description, Job, Limits, Stats, Update
 from treadle.workers.engines import Outage
+from treadle.workers.model_files import ModelFiles
 from treadle.workers.pool import MOST_UNREAD
 from treadle.workers.routing import Router, prefix_keys
 from treadle.workers.supervisor import STOPPED, add_stats
-from treadle_api.cluster.replica import Status
+from treadle_api.cluster.replica import OTHER_MODEL, OtherModelError, Status
+from treadle_api.server.startup import in_background
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 1
 _STATUS_SECONDS = 10
 _MOST_LOSSES = 5  # in a row, with no token between them
-_LOST = (RayError, RayServeException)
+_LOST = (RayError, RayServeException, OtherModelError)
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,10 @@ class RayEngines:
         self.description: Description | None = None
         self._connect = connect
         self._handle: Any = None
+        self._model = ""  # the digest of the files that the server has
         self._router: Router[str] = Router(routing)
         self._statuses: dict[str, Status] = {}
+        self._strangers: set[str] = set()  # the replicas that have another model
         self._last_stats: dict[str, Stats] = {}  # of lost replicas too, or totals would fall
         self._tasks: dict[int, tuple[asyncio.Task[None], _Updates]] = {}
         self._homes: dict[int, str | None] = {}
@@ -92,6 +96,7 @@ class RayEngines:
         self._tokenizer_json = to_json
 
     async def run(self, config: EngineConfig, folder: Path) -> None:
+        self._model = await in_background(ModelFiles(folder, config.load_format).digest)
         async with self._connect(folder) as self._handle:
             try:
                 while True:
@@ -111,7 +116,7 @@ class RayEngines:
         try:
             for job in jobs:
                 if self.outage and self.outage.state == "stopped":
-                    updates.put_nowait(Update(job.id, error=STOPPED.message))
+                    updates.put_nowait(Update(job.id, error=self.outage.message))
                     continue
                 if id(job.prompt) not in homes:
                     homes[id(job.prompt)] = self._choose(job)
@@ -145,6 +150,8 @@ class RayEngines:
                 losses = 1 if len(job.generated) > before else losses + 1
                 if losses == _MOST_LOSSES or not isinstance(error, _LOST):
                     message = f"No replica could serve this request ({describe(error)})."
+                    if isinstance(error, OtherModelError):
+                        message = OTHER_MODEL.message
                     updates.put_nowait(Update(job.id, error=message))
                     break
                 self._lose(self._homes[job.id])
@@ -161,6 +168,7 @@ class RayEngines:
             self._tokenizer = [ray.put(self._tokenizer_json())]
         stream = self._handle.options(stream=True).generate.remote(
             replace(job, generated=list(job.generated)),
+            model=self._model,
             tokenizer=self._tokenizer if job.grammar is not None else [],
             preferred=self._homes[job.id],
         )
@@ -188,6 +196,12 @@ class RayEngines:
             call = self._handle.broadcast("status")
             answers = await call.results_async(timeout_s=_STATUS_SECONDS, return_exceptions=True)
         found = {status.replica: status for status in answers if isinstance(status, Status)}
+        strangers = {name for name, status in found.items() if status.model != self._model}
+        if strangers and not self.ready.done():
+            raise TreadleError(OTHER_MODEL.message)
+        for name in strangers - self._strangers:
+            _log.error("Replica %s gets no requests. %s", name, OTHER_MODEL.message)
+        self._strangers, found = strangers, {n: s for n, s in found.items() if n not in strangers}
         for name in self._statuses.keys() - found.keys():
             self._lose(name)
         for name, status in found.items():
@@ -212,5 +226,7 @@ class RayEngines:
     def _judge_health(self) -> None:
         if any(status.outage is None for status in self._statuses.values()):
             self.outage = None
+        elif self._strangers and not self._statuses:
+            self.outage = OTHER_MODEL
         elif self.ready.done():
             self.outage = Outage("restarting", "No replica is ready. Ray is starting new ones.")

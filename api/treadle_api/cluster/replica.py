@@ -17,8 +17,19 @@ from treadle.logs import log_to_stderr
 from treadle.messages import Description, Job, Limits, Stats, Update
 from treadle.models.finding import find_model
 from treadle.workers.engines import Outage
+from treadle.workers.model_files import ModelFiles
 from treadle.workers.pool import EngineProcess
 from treadle_api.settings import ServerSettings
+
+OTHER_MODEL = Outage(
+    "stopped",
+    "A replica's model files are not those that the server started with. "
+    "Give every node the same files, or a commit as --revision, and start the server again.",
+)
+
+
+class OtherModelError(Exception):
+    """The job belongs to another model than this replica's, and may go to another replica."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,7 @@ class OwnMachine:
 @dataclass(frozen=True)
 class Status:
     replica: str
+    model: str  # the digest of its files
     limits: Limits
     outage: Outage | None
     description: Description | None
@@ -52,12 +64,14 @@ class Replica:
             placements = [machine.placements[context.rank.rank % len(machine.placements)]]
         else:
             folder, placements = await asyncio.to_thread(find_model, config), None
+        files = ModelFiles(folder, config.load_format)
         self._engine = EngineProcess(settings.stall_timeout, placements=placements)
         self._running = asyncio.create_task(self._engine.run(config, folder))
         started: list[asyncio.Future[Any]] = [self._running, self._engine.ready]
         await asyncio.wait(started, return_when=asyncio.FIRST_COMPLETED)
         await self.check_health()
         self._limits = self._engine.ready.result()
+        self._model = await asyncio.to_thread(files.digest)
 
     async def check_health(self) -> None:
         """The engine restarts by itself. Once it has given up, Serve replaces the replica."""
@@ -66,12 +80,16 @@ class Replica:
 
     async def status(self) -> Status:
         engine = self._engine
-        return Status(self._name, self._limits, engine.outage, engine.description, engine.stats)
+        return Status(
+            self._name, self._model, self._limits, engine.outage, engine.description, engine.stats
+        )
 
     async def generate(
-        self, job: Job, tokenizer: list[Any], preferred: str | None
+        self, job: Job, model: str, tokenizer: list[Any], preferred: str | None
     ) -> AsyncIterator[list[Update]]:
         """`tokenizer` has a reference to its JSON for a grammar. `preferred` is the router's."""
+        if model != self._model:
+            raise OtherModelError(OTHER_MODEL.message)
         if len(job.prompt) + job.max_tokens > self._limits.max_model_len:
             message = "A replica has too little memory for this context. Set --max-model-len."
             yield [Update(job.id, error=message, engine=self._name)]

@@ -16,6 +16,7 @@ from treadle.errors import TreadleError, describe
 from treadle.messages import Description, Job, Limits, Stats, Update
 from treadle.workers.child import Child, Death
 from treadle.workers.engines import Outage
+from treadle.workers.model_files import ModelFiles
 from treadle.workers.open_jobs import OpenJob, Submission, find_culprit
 from treadle.workers.placement import place
 from treadle.workers.routing import Router, prefix_keys
@@ -78,6 +79,7 @@ class EngineProcess:
     async def run(self, config: EngineConfig, folder: Path) -> None:
         stop = STOPPED
         try:
+            files = ModelFiles(folder, config.load_format)
             placements = await self._place(config)
             for index, placement in enumerate(placements):
                 label = str(index)
@@ -85,7 +87,7 @@ class EngineProcess:
                 self.members[label] = Supervisor(label, self, new_child)
             async with asyncio.TaskGroup() as tasks:
                 for member in self.members.values():
-                    tasks.create_task(member.run(config, folder))
+                    tasks.create_task(member.run(config, folder, files))
             stop = self.members["0"].outage or stop
             raise TreadleError(stop.message)
         except ExceptionGroup as failures:

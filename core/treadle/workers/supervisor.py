@@ -18,6 +18,7 @@ from treadle.errors import TreadleError
 from treadle.messages import Cancel, Description, Limits, Stats, Update
 from treadle.workers.child import Child, Death
 from treadle.workers.engines import Outage
+from treadle.workers.model_files import FilesChangedError, ModelFiles
 from treadle.workers.open_jobs import OpenJob
 
 _log = logging.getLogger(__name__)
@@ -66,12 +67,12 @@ class Supervisor:
     def stats(self) -> Stats:
         return add_stats([self._earlier, self._latest])
 
-    async def run(self, config: EngineConfig, folder: Path) -> None:
+    async def run(self, config: EngineConfig, folder: Path, files: ModelFiles) -> None:
         """Raises TreadleError if the first start fails. Returns if restarts keep failing."""
         cost = 0
         try:
             while True:
-                death = await self._child.run(config, folder, self._receive)
+                death = await self._run_child(config, folder, files)
                 if self.limits is None:
                     raise TreadleError(death.cause)
                 cost += _KILL_COST if death.was_killed else _FAILURE_COST
@@ -100,6 +101,18 @@ class Supervisor:
             self._child.send(Cancel(open_job.ticket))
             del self._open[open_job.ticket]
             open_job.ticket = None
+
+    async def _run_child(self, config: EngineConfig, folder: Path, files: ModelFiles) -> Death:
+        def receive(message: wire.Ready | wire.Report) -> None:
+            if isinstance(message, wire.Ready):
+                files.check()  # they may have changed while it loaded
+            self._receive(message)
+
+        try:
+            files.check()
+            return await self._child.run(config, folder, receive)
+        except FilesChangedError as error:
+            return Death(str(error), [])
 
     def _receive(self, message: wire.Ready | wire.Report) -> None:
         if isinstance(message, wire.Ready):
