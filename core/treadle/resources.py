@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +27,12 @@ def choose_threads(root: Path = _ROOT, cpus: set[int] | None = None) -> tuple[in
 
 
 def available_memory(root: Path = _ROOT) -> int:
-    """Bytes that can still be allocated without swapping or passing a cgroup's limit."""
+    """Bytes that this process can still allocate without swapping or passing any limit."""
+    return max(0, min([machine_memory(root), *_process_headrooms(root)]))
+
+
+def machine_memory(root: Path = _ROOT) -> int:
+    """The same for several processes together. A ulimit is for each, so it does not count."""
     return max(0, min([psutil.virtual_memory().available, *_memory_headrooms(root)]))
 
 
@@ -49,6 +55,15 @@ def _memory_headrooms(root: Path) -> Iterator[int]:
                 yield int(limit) - used
 
 
+def _process_headrooms(root: Path) -> Iterator[int]:
+    """What `ulimit -d` and `ulimit -v` leave. They count what is mapped, touched or not."""
+    limits, status = _read(root / "proc/self/limits"), _read(root / "proc/self/status")
+    for name, usage in (("data size", "VmData"), ("address space", "VmSize")):
+        if limit := re.search(rf"Max {name} +(\d+)", limits):
+            used = re.search(rf"{usage}:\s+(\d+) kB", status)
+            yield int(limit[1]) - (int(used[1]) * 1024 if used else 0)
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup and all above it, in version 2 and version 1."""
     for line in _read(root / "proc/self/cgroup").splitlines():
@@ -61,5 +76,5 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 def _read(path: Path) -> str:
     with suppress(OSError):
-        return path.read_text().strip()
+        return path.read_text(errors="replace").strip()
     return ""

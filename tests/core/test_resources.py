@@ -1,9 +1,12 @@
+import subprocess
+import sys
+
 import pytest
 
 from treadle import TreadleError
 from treadle.config import EngineConfig, parse_size
 from treadle.engine.cache.size import check_weights_fit, plan_cache
-from treadle.resources import available_memory, choose_threads
+from treadle.resources import available_memory, choose_threads, machine_memory
 
 GB = 10**9
 
@@ -134,3 +137,29 @@ def test_weights_that_do_not_fit_are_refused_with_a_format_that_would(memory, on
 def test_sizes():
     sizes = [parse_size(size) for size in ("512MB", "1.5 gb", "2GiB", "4G", 77)]
     assert sizes == [512 * 10**6, 1_500_000_000, 2 * 2**30, 4 * GB, 77]
+
+
+@pytest.mark.parametrize(("data", "space", "left"), [(9000, "unlimited", 7976), (9000, 5000, 904)])
+def test_a_ulimit_holds_for_one_process_and_not_for_all_together(machine, data, space, left):
+    limits = f"Max data size   {data}   unlimited   bytes\nMax address space   {space}   unlimited"
+    root = machine(
+        {"proc/self/limits": limits, "proc/self/status": "VmSize:\t 4 kB\nVmData:\t 1 kB"}
+    )
+    assert available_memory(root) == left
+    assert machine_memory(root) > 10**6
+
+
+@pytest.mark.parametrize("limit", ["RLIMIT_DATA", "RLIMIT_AS"])
+def test_the_kernel_grants_what_is_available_under_a_ulimit_and_no_more(limit):
+    program = f"""
+import mmap, resource
+from treadle.resources import available_memory
+resource.setrlimit(resource.{limit}, (300_000_000, 300_000_000))
+left = available_memory()
+held = mmap.mmap(-1, left - 4_000_000, mmap.MAP_PRIVATE)
+print("granted", flush=True)
+mmap.mmap(-1, 8_000_000, mmap.MAP_PRIVATE)
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout == "granted\n"
+    assert "Cannot allocate memory" in result.stderr

@@ -11,7 +11,7 @@ from typing import TypeVar
 from treadle.config import EngineConfig
 from treadle.engine.wire import Placement
 from treadle.errors import TreadleError
-from treadle.resources import available_memory, choose_threads
+from treadle.resources import choose_threads, machine_memory
 from treadle.workers.cards import find_cards
 
 Core = frozenset[int]  # the CPUs that are threads of one core
@@ -82,7 +82,7 @@ def divide(
             f"{count} engines need a core each, and only {usable} can be used ({why}). "
             "Lower --data-parallel-size."
         )
-    cores, memory = sum(len(node.cores) for node in nodes), available_memory(root) // count
+    cores, memory = sum(len(node.cores) for node in nodes), machine_memory(root) // count
     return [
         Placement(
             cpus=frozenset().union(*share.cores),
