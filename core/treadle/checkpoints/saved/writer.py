@@ -1,11 +1,14 @@
 """Writes a saved folder, which appears whole or not at all."""
 
+import errno
 import json
 import os
+import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,7 +20,7 @@ from torch import Tensor
 
 from treadle.backend import WEIGHT_FORMATS, Weight
 from treadle.checkpoints.checkpoint import FLOAT_FORMATS
-from treadle.checkpoints.folder import read_json
+from treadle.checkpoints.folder import read_json, read_text
 from treadle.checkpoints.saved.manifest import MANIFEST, VERSION, SavedTensor
 from treadle.checkpoints.saved.packing import pack, planes
 from treadle.errors import TreadleError, describe
@@ -26,16 +29,28 @@ from treadle.errors import TreadleError, describe
 Item = tuple[str, Weight | Tensor, tuple[int, ...] | None]
 
 _SHARD_BYTES = 500_000_000  # a shard is held in memory until it is written
-_COPIED = (
-    *("generation_config.json", "tokenizer*.json", "*.model", "vocab.*", "merges.txt"),
+_OF_THE_MODEL = ("generation_config.json", "LICEN[CS]E*", "NOTICE*")
+_OF_THE_TOKENIZER = (
+    *("tokenizer*.json", "tekken.json", "*.model", "vocab.*", "merges.txt"),
     *("added_tokens.json", "special_tokens_map.json", "chat_template.*"),
-    *("additional_chat_templates/*.jinja", "LICEN[CS]E*", "NOTICE*"),
+    "additional_chat_templates/*.jinja",
 )
+_REMEDIES: dict[int | None, str] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free space, or change --output"),
+    **dict.fromkeys(
+        (errno.EACCES, errno.EPERM, errno.EROFS),
+        "Give an --output inside a folder that this user may write to",
+    ),
+    errno.EFBIG: "Raise `ulimit -f`, or give an --output on another file system",
+}
 
 
 def check_output(output: Path) -> None:
     try:
         is_taken = output.exists() and (not output.is_dir() or any(output.iterdir()))
+        # Tried now, since downloading and loading the model may take long.
+        nearest = next(folder for folder in output.absolute().parents if folder.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise _unwritable(output, error) from error
     if is_taken:
@@ -53,14 +68,15 @@ def write_folder(
     items: Iterable[Item],
     notes: Mapping[str, Any],
     shard_bytes: int = _SHARD_BYTES,
+    tokenizer: Path | None = None,
 ) -> None:
-    """`model` supplies the config and tokenizer, and `notes` go into the manifest."""
+    """`model` supplies the config, and by default the tokenizer. `notes` go into the manifest."""
     check_output(output)
     with _staged(output) as folder:
-        for path in (path for pattern in _COPIED for path in model.glob(pattern) if path.is_file()):
-            copy = folder / path.relative_to(model)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+        _copy(_OF_THE_MODEL, model, folder)
+        _copy(_OF_THE_TOKENIZER, tokenizer or model, folder)
+        if tokenizer:
+            _keep_template(model, folder / "chat_template.json")
         config = read_json(model / "config.json")
         config.pop("quantization_config", None)
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
@@ -68,6 +84,23 @@ def write_folder(
         tensors = {name: asdict(entry) for name, entry in entries.items()}
         manifest = {"format_version": VERSION, **notes, "tensors": tensors}
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+
+
+def _copy(patterns: Iterable[str], source: Path, folder: Path) -> None:
+    for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
+        copy = folder / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+def _keep_template(model: Path, spare: Path) -> None:
+    """The model's own, in the file that is read only if the other tokenizer brings none."""
+    jinja = model / "chat_template.jinja"
+    paths = (model / name for name in (spare.name, "tokenizer_config.json"))
+    found = (read_json(path).get("chat_template") for path in paths if path.exists())
+    template = read_text(jinja) if jinja.exists() else next(filter(None, found), None)
+    if template and not spare.exists():
+        spare.write_text(json.dumps({"chat_template": template}))
 
 
 def _write_shards(folder: Path, items: Iterable[Item], shard_bytes: int) -> dict[str, SavedTensor]:
@@ -104,6 +137,7 @@ def _fields(value: Weight | Tensor) -> dict[str, Tensor]:
 @contextmanager
 def _staged(output: Path) -> Iterator[Path]:
     folder = output.with_name(f".{output.name}.{uuid.uuid4().hex[:8]}.partial")
+    new_parents = [parent for parent in folder.parents if not parent.exists()]
     try:
         folder.mkdir(parents=True)
         yield folder
@@ -115,6 +149,9 @@ def _staged(output: Path) -> Iterator[Path]:
         raise _unwritable(output, error) from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+        for parent in new_parents:
+            with suppress(OSError):  # after a success, it is not empty
+                parent.rmdir()
 
 
 def _flush(path: Path) -> None:
@@ -126,6 +163,10 @@ def _flush(path: Path) -> None:
 
 
 def _unwritable(output: Path, error: Exception) -> TreadleError:
-    return TreadleError(
-        f"{output} cannot be written ({describe(error)}). Free space, or change --output."
-    )
+    number = getattr(error, "errno", None)
+    # safetensors gives the system's error only as text.
+    if match := re.search(r"os error (\d+)", str(error)):
+        number = int(match[1])
+    cause = os.strerror(number) if number else describe(error)
+    remedy = _REMEDIES.get(number, "Change --output")
+    return TreadleError(f"{output} cannot be written ({cause}). {remedy}.")
