@@ -5,20 +5,24 @@ import re
 import time
 import traceback
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from treadle.errors import describe
+from treadle.errors import InvalidRequestError, describe
 from treadle.logs import printable
-from treadle_api.http.errors import CLIENT_LEFT
+from treadle_api.http.errors import CLIENT_LEFT, StatusError
 from treadle_api.http.root_path import route_path
 
 _log = logging.getLogger(__name__)
 _KEY = "treadle.record"
 _SAFE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 _POLLED = ("/health", "/live", "/ping", "/status", "/metrics", "/static/", "/favicon.ico")
+# A message may quote the request, or another library's words about it, from its first quotation
+# mark or bracket on. An apostrophe, an index and a number in brackets are not such a start.
+_QUOTED = re.compile(r"""(["`{]|(?<!\w)b?'|\[(?!\d+])|\((?![\d.-]+\))).*""", re.DOTALL)
 
 
 @dataclass
@@ -29,10 +33,16 @@ class Record:
     notes: list[str] = field(default_factory=list)  # never the request's own text
 
     def note_error(self, error: Exception) -> None:
-        # Not its message, which may quote the request.
         note = f"error {getattr(error, 'code', None) or type(error).__name__}"
+        if isinstance(error, InvalidRequestError | StatusError):
+            where = f" in {_unquoted(error.field)[:100]}" if error.field else ""
+            note += printable(f"{where}: {_unquoted(str(error))[:300]}")
         if note not in self.notes:
             self.notes.append(note)
+
+
+def _unquoted(text: str) -> str:
+    return _QUOTED.sub("...", text[:1000])
 
 
 def record_of(scope: Scope) -> Record:
@@ -41,9 +51,10 @@ def record_of(scope: Scope) -> Record:
 
 
 class RequestLog:
-    def __init__(self, app: ASGIApp, is_on: bool) -> None:
+    def __init__(self, app: ASGIApp, is_on: bool, unlogged: Collection[str] = ()) -> None:
         self._app = app
         self._is_on = is_on
+        self._unlogged = unlogged
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("x-request-id", "")
@@ -62,8 +73,10 @@ class RequestLog:
             cause = printable(describe(error))
             _log.error("Request %s failed: %s\nTraceback:\n%s", record.id, cause, frames)
         finally:
-            level = logging.DEBUG if route_path(scope).startswith(_POLLED) else logging.INFO
-            if self._is_on and _log.isEnabledFor(level):
+            path = route_path(scope)
+            level = logging.DEBUG if path.startswith(_POLLED) else logging.INFO
+            is_wanted = self._is_on and all(p not in self._unlogged for p in (path, scope["path"]))
+            if is_wanted and _log.isEnabledFor(level):
                 _log.log(level, "%s", _line(scope, record))
 
 

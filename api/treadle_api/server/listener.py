@@ -5,13 +5,13 @@ import logging
 import resource
 import socket
 import ssl
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from hypercorn.config import Config
-
 from treadle import TreadleError
+from treadle_api.server.connections import HttpConfig
 from treadle_api.settings import ServerSettings
 
 _BACKLOG = 2048
@@ -48,16 +48,18 @@ def url_of(listener: socket.socket, settings: ServerSettings) -> str:
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def http_config(listener: socket.socket, settings: ServerSettings) -> Config:
+def http_config(listener: socket.socket, settings: ServerSettings) -> HttpConfig:
     """Takes the socket over."""
-    config = Config()
-    if settings.ssl_certfile is not None:
-        config.certfile = settings.ssl_certfile
-        config.keyfile = settings.ssl_keyfile or settings.ssl_certfile
-        _check_tls(config.certfile, config.keyfile)
-        # In HTTP/2, one stream's unread body would hold up the others on its connection.
-        config.alpn_protocols = ["http/1.1"]
-    config.bind = [f"fd://{listener.detach()}"]
+    certificate = settings.ssl_certfile
+    key = settings.ssl_keyfile or certificate
+    if certificate is not None:
+        _check_tls(certificate, key or "")
+    config = HttpConfig(listener)
+    config.certfile, config.keyfile = certificate, key
+    # With a connection for each request, a client's leaving or stalling touches no other.
+    config.alpn_protocols = ["http/1.1"]
+    # At this limit, Hypercorn abandons the open streams of an HTTP/2 connection.
+    config.keep_alive_max_requests = sys.maxsize
     config.backlog = _BACKLOG
     config.keep_alive_timeout = _KEEP_ALIVE_SECONDS
     config.errorlog = logging.getLogger("hypercorn.error")

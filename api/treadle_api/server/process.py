@@ -9,15 +9,14 @@ import ssl
 from collections.abc import Callable
 from typing import Any
 
-from hypercorn.asyncio import serve as serve_http
-from hypercorn.config import Config
-
 from treadle.config import EngineConfig
 from treadle.logs import log_to_stderr
 from treadle.workers.engines import Engines
 from treadle.workers.pool import EngineProcess
 from treadle_api.http.app import create_app
 from treadle_api.http.service import Service
+from treadle_api.server.connections import HttpConfig
+from treadle_api.server.connections import serve as serve_http
 from treadle_api.server.listener import http_config, listen, url_of
 from treadle_api.server.startup import is_loading, run_model
 from treadle_api.settings import ServerSettings
@@ -59,7 +58,7 @@ def _local_engines(settings: ServerSettings) -> Engines:
     return EngineProcess(settings.stall_timeout, size, routing)
 
 
-async def _serve(service: Service, config: EngineConfig, http: Config, url: str) -> None:
+async def _serve(service: Service, config: EngineConfig, http: HttpConfig, url: str) -> None:
     loop = asyncio.get_running_loop()
     loop.set_exception_handler(_report_unless_a_clients_fault)
     signals: asyncio.Queue[int] = asyncio.Queue()
@@ -67,7 +66,7 @@ async def _serve(service: Service, config: EngineConfig, http: Config, url: str)
         loop.add_signal_handler(number, signals.put_nowait, number)
 
     app, closing = create_app(service), asyncio.Event()
-    listening = asyncio.create_task(serve_http(app, http, shutdown_trigger=closing.wait))  # type: ignore[arg-type]
+    listening = asyncio.create_task(serve_http(app, http, shutdown_trigger=closing.wait))
     model = asyncio.create_task(run_model(service, config, url))
     stop = asyncio.create_task(_drain_when_told(service, signals))
     await asyncio.wait([listening, model, stop], return_when=asyncio.FIRST_COMPLETED)
