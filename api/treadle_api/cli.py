@@ -9,6 +9,7 @@ from treadle_api.commands import contract, doctor, evaluate, quantize, serve
 from treadle_api.commands.bench import command as bench_command
 from treadle_api.commands.chat import command as chat_command
 from treadle_api.flags.flag import in_one_spelling
+from treadle_api.flags.vllm import refuse_if_vllms
 
 _INTERRUPTED = 130
 _COMMANDS = {
@@ -61,5 +62,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     args, unknown = parser.parse_known_args(list(in_one_spelling(argv)))
     if unknown and args.command not in _FORWARDING:
         name = unknown[0].partition("=")[0]
+        if args.command == "serve":
+            refuse_if_vllms(name)
         raise TreadleError(f"Unknown argument {name}. See `treadle {args.command} --help`.")
     return args, unknown

@@ -32,6 +32,7 @@ class ServerSettings:
     force_include_usage: bool = False  # a stream reports its usage unasked
     log_level: str = "info"
     log_requests: bool = True  # a line for each, without its text
+    unlogged_paths: tuple[str, ...] = ()
     log_prompts: bool = False
     log_stats: bool = True
     max_logprobs: int = 20

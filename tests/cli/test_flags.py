@@ -1,6 +1,7 @@
 """The flags of `treadle serve`, its config file and its environment."""
 
 import dataclasses
+import json
 import os
 import shlex
 import subprocess
@@ -10,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from treadle import TreadleError
-from treadle.config import EngineConfig
+from treadle.config import EngineConfig, parse_size
 from treadle_api import cli
 from treadle_api.flags.own import own_flags
-from treadle_api.flags.reading import understand
+from treadle_api.flags.reading import understand, understand_mapping
 from treadle_api.flags.vllm import vllm_flags
 from treadle_api.settings import ServerSettings
 
@@ -107,6 +108,14 @@ def test_quantization_fp8_quantizes_as_in_vllm():
         ("m --enable-lora", "--enable-lora is not supported. Merge"),
         ("m --lora-modules a=b c=d", "--lora-modules is not supported"),
         ("m --rope-scaling {}", "config.json"),
+        ("m --mamba-backend triton", "--mamba-backend is not supported. .* no family"),
+        ("m --max-cpu-loras=2", "Merge the adapter"),
+        ("m --data-parallel-rank 1", "An engine holds the whole model"),
+        ("m --data-paralel-size 2", "Unknown argument"),
+        ("m --max-num-queued-reqs 9", "Use --max-num-seqs and --max-queued-requests"),
+        ("m --structured-outputs-config.enable_in_reasoning true", "not for the thought"),
+        ("m --structured-outputs-config.reasoning_parser x", "Use one of: auto"),
+        ("m --hf-overrides.a", "has no value"),
         ("m --task embed", "only generates text"),
         ("m --ssl-cert-reqs 2", "reverse proxy"),
         ("m --kv-cache-dtype fp8", "The nearest is int8"),
@@ -197,6 +206,7 @@ def test_the_command_line_overrides_the_file_which_overrides_the_environment(rea
         ("port: 1\napi-key: 'secret", "not YAML on line 2"),
         ("api-key:", "is empty"),
         ("tensor-parallel-size: 2", "can only be 1"),
+        ("nnodes: 2", "An engine holds the whole model"),
         ("config: other.yaml", "unknown key"),
     ],
 )
@@ -236,3 +246,77 @@ def test_quantization_fp8_does_not_give_way_to_another_format():
     assert read("m -q fp8 --load-in-low-bit fp8_e5m2").config.load_in_low_bit == "fp8_e5m2"
     with pytest.raises(TreadleError, match="clash"):
         read("m -q fp8 --load-in-low-bit sym_int4")
+
+
+def test_json_flags_mean_the_same_whole_dotted_and_in_a_file(read_file):
+    wanted = {"enable_thinking": False, "a_b": {"n": 1e6, "s": "0.5", "l": ["x", "y"], "z": None}}
+    flag = "--default_chat_template_kwargs"
+    dotted = (
+        f"m {flag}.enable_thinking False {flag}.a_b.n=1e6 {flag}.a_b.s '\"0.5\"' "
+        f"{flag}.a_b.l+ x,y {flag}.a_b.z null"
+    )
+    nested = "\n  enable_thinking: false\n  a_b: {n: 1e6, s: '0.5', l: [x, y], z: ~}"
+    keyed = f"{flag[2:]}.enable_thinking: no\n{flag[2:]}.a_b: {json.dumps(wanted['a_b'])}"
+    for request in (
+        read(f"m {flag} '{json.dumps(wanted)}'"),
+        read(dotted),
+        read_file(f"{flag[2:]}:{nested}", "m"),
+        read_file(f"{flag[2:]}: '{json.dumps(wanted)}'", "m"),
+        read_file(keyed, "m"),
+        understand_mapping({"model": "m", flag[2:]: wanted}, "args", {}),
+    ):
+        assert json.dumps(request.config.default_chat_template_kwargs) == json.dumps(wanted)
+
+
+@pytest.mark.parametrize("value", ["[1]", "{a: 1}"])
+def test_a_json_flag_that_is_not_an_object_is_refused(capsys, value):
+    with pytest.raises(SystemExit):
+        read(f"m --hf-overrides '{value}'")
+    assert "--hf-overrides: it is not" in capsys.readouterr().err
+
+
+def test_a_current_vllm_start_script_keeps_its_meaning():
+    config, settings, notes = read(
+        "m -O3 -cc.mode=0 --speculative-config.method ngram --cudagraph-capture-sizes 1 2 "
+        "--scheduling-policy priority --enable-force-include-usage --log-level WARNING "
+        "--disable-access-log-for-endpoints /health,/v1/models --sse-keep-alive-interval 3 "
+        "--device-memory-utilization 0.5 --override-generation-config.max_new_tokens 2k "
+        """--structured-outputs-config '{"backend": "xgrammar", "reasoning_parser": "qwen3"}'"""
+    )
+    assert config == EngineConfig(
+        model="m", gpu_memory_utilization=0.5, override_generation_config={"max_new_tokens": 2000}
+    )
+    assert settings == ServerSettings(
+        served_model_names=("m",),
+        force_include_usage=True,
+        log_level="warning",
+        unlogged_paths=("/health", "/v1/models"),
+        keep_alive_interval=3,
+        reasoning_parser="qwen3",
+    )
+    assert len(notes) == 6
+
+
+def test_the_two_flags_for_the_caches_size_have_the_units_that_their_help_gives():
+    lines = ("memory 1G", "memory 1GB", "memory-bytes 1g", "memory 1GiB", "memory-bytes 1G")
+    sizes = [parse_size(read(f"m --kv-cache-{line}").config.kv_cache_memory) for line in lines]
+    assert sizes == [10**9] * 3 + [2**30] * 2
+
+
+def test_the_hubs_token_is_in_no_repr_or_error(read_file):
+    request = read("m --hf-token ' hf_secret\n'")
+    assert request.config.hf_token == "hf_secret"
+    assert "secret" not in repr(request)
+    assert read("m --hf-token").config.hf_token is None
+    assert read_file("hf-token: true", "m").config.hf_token is None
+    with pytest.raises(TreadleError, match="--hf-token has a character") as caught:
+        read("m --hf-token 'hf_secret\nmore'")
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("command", ["bench", "chat"])
+def test_a_command_that_starts_a_server_passes_the_token_unseen(capsys, command):
+    assert cli.main([command, "--hf-token", "hf secret", "m"]) == 1
+    printed = capsys.readouterr().err
+    assert "--hf-token has a character" in printed
+    assert "secret" not in printed

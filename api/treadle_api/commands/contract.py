@@ -4,15 +4,14 @@ import argparse
 from itertools import groupby
 
 from treadle import TreadleError
-from treadle.config import parse_options
 from treadle.runtime.discovery import installed_backends
-from treadle_api.flags.backend import add_backend_option
+from treadle_api.flags.engine import add_engine_flags, backend_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     backends = "|".join(installed_backends())
     parser.add_argument("--backend", required=True, metavar=backends, help="the one to check")
-    add_backend_option(parser.add_argument)
+    add_engine_flags(parser, "--backend-option")
     parser.add_argument("--device", default="auto", help="only this device (default: all)")
     parser.add_argument(
         "--only", default="", metavar="TEXT", help="only checks with this in their tier or name"
@@ -20,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    options = parse_options(args.backend_option)
+    options = backend_options(args)
 
     from treadle.contract import ContractError, checks
 

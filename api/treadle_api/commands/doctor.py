@@ -5,17 +5,17 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from treadle.config import format_size, parse_options
-from treadle_api.flags.backend import add_backend_option
+from treadle.config import format_size
+from treadle_api.flags.engine import add_engine_flags, backend_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the same facts as JSON")
-    add_backend_option(parser.add_argument)
+    add_engine_flags(parser, "--backend-option")
 
 
 def run(args: argparse.Namespace) -> int:
-    options = parse_options(args.backend_option)
+    options = backend_options(args)
 
     from treadle_api.commands.diagnosis import diagnose
 

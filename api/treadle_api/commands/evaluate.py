@@ -8,7 +8,7 @@ from pathlib import Path
 from treadle.config import format_size
 from treadle.logs import log_to_stderr
 from treadle_api.flags import values
-from treadle_api.flags.engine import add_engine_flags, engine_config, set_torch_threads
+from treadle_api.flags.engine import add_model, engine_config, set_torch_threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the unquantized model; by default MODEL, or the one that its folder was made from",
     )
     parser.add_argument("--json", action="store_true", help="print the same figures as JSON")
-    add_engine_flags(
+    add_model(
         parser,
-        *("--load-in-low-bit", "--revision", "--download-dir", "--tokenizer", "--kv-cache-dtype"),
+        *("--load-in-low-bit", "--kv-cache-dtype"),
         *("--backend", "--backend-option", "--device", "--cpu-isa", "--threads", "--dtype"),
     )
 

@@ -9,7 +9,7 @@ from treadle import TreadleError
 from treadle.config import FORMATS, format_size
 from treadle.logs import log_to_stderr
 from treadle_api.flags import values
-from treadle_api.flags.engine import add_engine_flags, engine_config, set_torch_threads
+from treadle_api.flags.engine import add_model, engine_config, set_torch_threads
 
 _CALIBRATION_TOKENS = 16384
 
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"the most to use, taken evenly from the file (default: {_CALIBRATION_TOKENS})",
     )
-    add_engine_flags(parser, "--load-format", "--revision", "--download-dir", "--threads")
+    add_model(parser, "--load-format", "--threads")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,6 +12,7 @@ import yaml
 from treadle import TreadleError
 from treadle_api.flags import values
 from treadle_api.flags.flag import Flag, Merge, nested, with_dashes
+from treadle_api.flags.vllm import refuse_if_vllms
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("null", "Null", "NULL", "~")
@@ -43,6 +44,7 @@ def to_arguments(content: Mapping[str, Any], path: str, flags: Iterable[Flag]) -
         ):
             known[name] = Flag(name, action="store_true")
         if name not in known:
+            refuse_if_vllms(name)
             hint = "".join(f" ({near[2:]}?)" for near in get_close_matches(name, known, n=1))
             raise TreadleError(
                 f"{path} has the unknown key {key!r}{hint}. See `treadle serve --help`."

@@ -32,6 +32,15 @@ def environment_keys(environment: Mapping[str, str]) -> list[str]:
     return [environment[name] for name in _KEYS if name in environment][:1]
 
 
+def client_key(given: str | None, environment: Mapping[str, str]) -> str | None:
+    """The key that a command sends to a server."""
+    key = (given or "".join(environment_keys(environment))).strip()
+    # Checked here, because an HTTP library would quote a bad header in its error.
+    if not (key.isascii() and key.isprintable()):
+        raise TreadleError("The API key has a character that a header cannot carry. Check it.")
+    return key or None
+
+
 def bound_cpus(environment: Mapping[str, str]) -> set[int]:
     """The CPUs that the server is to keep to, or none if it is free."""
     text = environment.get(_BIND, "").replace(" ", "")

@@ -10,7 +10,7 @@ from treadle import TreadleError
 from treadle.config import merged
 from treadle_api.flags import values
 
-_DOTTED = re.compile(r"(--[\w-]+|-[a-z]c)\.([^=]+?)(\+?)(?:=(.*))?", re.DOTALL)
+_DOTTED = re.compile(r"(--[\w-]+|-[a-z]c)\.([^=\s]+?)(\+?)(?:=(.*))?", re.DOTALL)
 
 
 class Flag:

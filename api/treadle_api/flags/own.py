@@ -7,7 +7,6 @@ from treadle.config import CHOICES, EngineConfig
 from treadle.runtime.discovery import installed_backends
 from treadle.text.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
 from treadle_api.flags import values
-from treadle_api.flags.backend import BACKEND_OPTION
 from treadle_api.flags.flag import JSON_OBJECT, Flag
 from treadle_api.settings import CHOICES as SERVER_CHOICES
 from treadle_api.settings import ServerSettings
@@ -61,9 +60,10 @@ def _model() -> list[Flag]:
 
 def _hardware() -> list[Flag]:
     backends = ", ".join(installed_backends())
+    option = "one of a backend's own settings, which `treadle doctor` lists; repeatable"
     return [
         _flag("--backend", f"what runs the model: {backends}", metavar="NAME"),
-        BACKEND_OPTION,
+        _flag("--backend-option", option, action="append", metavar="KEY=VALUE"),
         _flag("--device", "such as cpu, xpu or xpu:1", metavar="NAME"),
         _flag("--cpu-isa", "force a tier of kernels, such as avx2", metavar="TIER"),
         _flag("--threads", "by default, one for each physical core that is allowed", **_COUNT),
@@ -73,12 +73,15 @@ def _hardware() -> list[Flag]:
 
 def _batching() -> list[Flag]:
     context = "tokens in a prompt and its reply; by default the model's"
+    size = "1G and 1GB are 10^9 bytes, and 1GiB is 2^30; by default 4GB, fitted"
+    in_bytes = "that size in vLLM's units, where 1g is 10^9 bytes and 1G is 2^30"
+    share = "--gpu-memory-utilization --device-memory-utilization"
     return [
         _flag("--max-model-len", context, type=values.context, metavar="N"),
         _flag("--kv-cache-dtype", "auto follows --dtype, or else is float16", metavar="TYPE"),
-        _flag("--kv-cache-memory", "such as 512MB; by default 4GB, fitted", metavar="SIZE"),
-        _flag("--kv-cache-memory-bytes", "the same", dest="kv_cache_memory", **_COUNT),
-        _flag("--gpu-memory-utilization", "the share of a GPU to use", type=float, metavar="SHARE"),
+        _flag("--kv-cache-memory", size, metavar="SIZE"),
+        _flag("--kv-cache-memory-bytes", in_bytes, dest="kv_cache_memory", **_COUNT),
+        _flag(share, "the share of a GPU to use", type=float, metavar="SHARE"),
         _flag("--max-num-batched-tokens", "the most tokens in a step", **_COUNT),
         _flag("--max-num-seqs", "the most requests that run at once; others queue", **_COUNT),
         _flag("--enable-prefix-caching", "on by default", action=BooleanOptionalAction),
@@ -158,8 +161,15 @@ def _logs() -> list[Flag]:
     off: dict[str, Any] = {"action": "store_false"}
     quiet = "--disable-log-requests --disable-uvicorn-access-log"
     return [
-        _flag("--log-level", "the least that is logged", metavar="LEVEL"),
+        _flag("--log-level", "the least that is logged", type=str.lower, metavar="LEVEL"),
         _flag(quiet, "no line for each request", dest="log_requests", **off),
+        _flag(
+            "--disable-access-log-for-endpoints",
+            "no line for requests to these paths",
+            dest="unlogged_paths",
+            type=values.paths,
+            metavar="PATH,...",
+        ),
         _flag("--disable-log-stats", "no periodic throughput line", dest="log_stats", **off),
         _flag("--log-prompts", "log what users send", action="store_true"),
     ]

@@ -10,7 +10,7 @@ from treadle.config import EngineConfig, parse_options
 from treadle_api.flags.environment import environment_notes, environment_settings
 from treadle_api.flags.flag import Flag
 from treadle_api.flags.own import own_flags
-from treadle_api.flags.vllm import judge_vllm_flags, vllm_flags
+from treadle_api.flags.vllm import judge_vllm_flags, translate_vllm_flags, vllm_flags
 from treadle_api.settings import ServerSettings
 
 
@@ -54,7 +54,11 @@ def _settle(
     given = environment_settings(environment) | filed | typed
     if given.get("data_parallel_size", 1) != 1 and "threads" not in filed | typed:
         given.pop("threads", None)  # the variable's CPUs are shared out among the engines
-    notes = judge_vllm_flags(given) + environment_notes(environment)
+    notes = [
+        *judge_vllm_flags(given),
+        *translate_vllm_flags(given),
+        *environment_notes(environment),
+    ]
     if "model" not in given:
         raise TreadleError(
             "Name one model, before the flags: treadle serve HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -79,6 +79,12 @@ def token(text: str) -> str | None:
     return None if text.lower() == "true" else text
 
 
+def paths(text: str) -> tuple[str, ...]:
+    """With commas between them, or as the list that a config file may have."""
+    items = origins(text) if text.lstrip().startswith("[") else text.split(",")
+    return tuple(f"/{item.strip().removeprefix('/')}" for item in items if item.strip())
+
+
 def origins(text: str) -> list[str]:
     """One origin, or vLLM's JSON list of them."""
     if not text.lstrip().startswith("["):

@@ -14,14 +14,17 @@ _ANSWER_SECONDS = 10
 
 
 class Repository:
-    def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
+    def __init__(
+        self, name: str, revision: str | None, cache: str | None, token: str | None = None
+    ) -> None:
         from huggingface_hub import model_info  # slow to import
 
         self._name, self._revision, self._cache = name, revision, cache
+        self._token = token
         self._cached: Path | None = None
         try:
             # Asked first, and with a limit: a firewall that drops packets must not hang the start.
-            info = model_info(name, revision=revision, timeout=_ANSWER_SECONDS)
+            info = model_info(name, revision=revision, token=token, timeout=_ANSWER_SECONDS)
             self.files = [file.rfilename for file in info.siblings or []]
         except Exception as error:
             self._cached = folder = self._cached_instead(error)
@@ -55,6 +58,7 @@ class Repository:
             self._name,
             revision=self._revision,
             cache_dir=self._cache,
+            token=self._token,
             allow_patterns=patterns,
             local_files_only=local_files_only,
             tqdm_class=Progress,

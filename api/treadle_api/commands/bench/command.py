@@ -2,12 +2,15 @@
 
 import argparse
 import json
+import os
 import shlex
 import sys
 from dataclasses import asdict
 
 from treadle import TreadleError
 from treadle_api.commands.bench.workloads import WARM_UP, WORKLOADS, Workload
+from treadle_api.flags.engine import add_engine_flags
+from treadle_api.flags.environment import client_key
 
 _DEFAULT_WORKLOADS = "decode,prefill,batch,long"
 
@@ -20,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="start a server for this model; flags of `treadle serve` may follow it",
     )
     parser.add_argument("--url", help="load this OpenAI-compatible server instead")
-    parser.add_argument("--api-key", help="the server's API key")
+    parser.add_argument("--api-key", help="the server's API key; or set TREADLE_API_KEY")
+    add_engine_flags(parser, "--hf-token")  # kept apart from the flags that are printed
     parser.add_argument("--model", help="the model to ask for (default: the server's first)")
     parser.add_argument(
         "--workloads",
@@ -47,8 +51,9 @@ def run(args: argparse.Namespace, serve_flags: list[str]) -> int:
         return 0
     serve = shlex.join(["treadle", "serve", args.checkpoint, *serve_flags])
     print(f"starting {serve}", file=sys.stderr)
+    command, token = treadle_command(args.checkpoint, serve_flags), getattr(args, "hf_token", None)
     try:
-        with running_server(treadle_command(args.checkpoint, serve_flags)) as server:
+        with running_server(command, token) as server:
             _benchmark(server.url, workloads, args)
     except ServerStartError as error:
         # In `--threads 2 MODEL`, argparse cannot know that 2 belongs to the flag before it.
@@ -70,7 +75,7 @@ def _benchmark(url: str, workloads: list[Workload], args: argparse.Namespace) ->
     from treadle_api.commands.bench.load import check_context, measure
     from treadle_api.commands.bench.table import print_table
 
-    client = Client(url, args.api_key, args.model)
+    client = Client(url, client_key(args.api_key, os.environ), args.model)
     for workload in workloads:
         check_context(client, workload)
     measure(client, WARM_UP)

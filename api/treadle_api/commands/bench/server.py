@@ -41,13 +41,13 @@ def treadle_command(model: str, flags: Sequence[str]) -> list[str]:
 
 
 @contextmanager
-def running_server(command: Sequence[str]) -> Iterator[Server]:
+def running_server(command: Sequence[str], hf_token: str | None = None) -> Iterator[Server]:
     """Run `command --port PORT` and wait for its /health, however long the model takes to load."""
     port = _free_port()
     with _unwinding_on_signals(), tempfile.NamedTemporaryFile(suffix=".log") as log:
         # In a session of its own, so that Ctrl-C is for the caller to interpret.
         process = subprocess.Popen(
-            [*command, "--port", str(port)],
+            [*command, *([f"--hf-token={hf_token}"] if hf_token else []), "--port", str(port)],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

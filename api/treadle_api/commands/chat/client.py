@@ -32,11 +32,9 @@ class ChatClient:
         """A server that `is_own` is on this machine, so it is not reached through a proxy."""
         if not url.startswith(("http://", "https://")):
             raise TreadleError(f"{url!r} is not a URL. Write it like http://127.0.0.1:8000.")
-        if key and not (key.isascii() and key.isprintable()):
-            raise TreadleError("The API key has a character that a header cannot carry. Check it.")
         self._root = url.rstrip("/").removesuffix("/v1") + "/v1"
         self._settings = settings
-        headers = {"authorization": f"Bearer {key.strip()}"} if key else {}
+        headers = {"authorization": f"Bearer {key}"} if key else {}
         self._http = httpx.Client(headers=headers, timeout=_TIMEOUT, trust_env=not is_own)
         self.model = model or self._first_model()
 

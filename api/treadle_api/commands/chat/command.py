@@ -7,7 +7,8 @@ import sys
 from contextlib import ExitStack
 
 from treadle import TreadleError
-from treadle_api.flags.environment import environment_keys
+from treadle_api.flags.engine import add_engine_flags
+from treadle_api.flags.environment import client_key
 
 _EPILOG = """\
 In a chat, /clear forgets the conversation, Ctrl-C stops a reply, and Ctrl-D or
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="start a server for this model; flags of `treadle serve` may follow it",
     )
+    add_engine_flags(parser, "--hf-token")
     server = parser.add_argument_group("a running server")
     server.add_argument("--url", help="talk to this OpenAI-compatible server instead")
     server.add_argument("--api-key", metavar="KEY", help="its key; or set TREADLE_API_KEY")
@@ -52,9 +54,10 @@ def run(args: argparse.Namespace, serve_flags: list[str]) -> int:
         url = args.url
         if not url:
             print(f"Loading {args.checkpoint}; the first time, it may download.", file=sys.stderr)
-            server = running_server(treadle_command(args.checkpoint, serve_flags))
+            token = getattr(args, "hf_token", None)
+            server = running_server(treadle_command(args.checkpoint, serve_flags), token)
             url = stack.enter_context(server).url
-        key = args.api_key or next(iter(environment_keys(os.environ)), None)
+        key = client_key(args.api_key, os.environ)
         given = {"temperature": args.temperature, "max_tokens": args.max_tokens}
         settings = {name: value for name, value in given.items() if value is not None}
         client = ChatClient(url, key, args.model_name, settings, is_own=not args.url)
