@@ -1,8 +1,9 @@
-import openai
+"""Servers that the whole session shares. A new one goes in tests/conftest.py's SHARED_SERVERS."""
+
 import pytest
 
 from tests.support import chat_models, models
-from tests.support.servers import serving
+from tests.support.servers import sdk_client, serving
 
 
 @pytest.fixture(scope="session")
@@ -32,5 +33,5 @@ def _stage():
 def actor(_stage):
     """A server whose model thinks and calls tools, and says whatever is in `engine.line`."""
     _stage.engine.line, _stage.engine.size, _stage.engine.error = "ok", 1, None
-    _stage.client = openai.OpenAI(base_url=f"{_stage.url}/v1", api_key="none", max_retries=0)
+    _stage.client = sdk_client(_stage.url)
     return _stage

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support import faults as triggers
-from tests.support.servers import SERVE, serving, wait_until
+from tests.support.servers import NO_TLS, SERVE, serving, wait_until
 
 STALL_SECONDS = 3
 PLAIN = {"max_tokens": 30, "ignore_eos": True, "temperature": 1, "seed": 1, "logprobs": 2}
@@ -47,7 +47,8 @@ def server(qwen, switches):
 def stream(server, body, begun=None):
     """The text and logprobs of a streamed reply, or its error."""
     text, logprobs, url = "", [], f"{server.url}/v1/completions"
-    with httpx.stream("POST", url, json={**body, "stream": True}, timeout=300) as response:
+    request = {**body, "stream": True}
+    with httpx.stream("POST", url, json=request, timeout=300, verify=NO_TLS) as response:
         if response.status_code != 200:
             return json.loads(response.read())["error"]["message"]
         for line in response.iter_lines():
@@ -79,7 +80,7 @@ def disturbed(server, faults, disturb):
 
 
 def health(server):
-    return httpx.get(f"{server.url}/health", timeout=60)
+    return server.get("/health")
 
 
 def is_gone(process):

@@ -1,6 +1,7 @@
 """Small random checkpoints, and transformers in float32 as the oracle."""
 
 import copy
+import functools
 import json
 
 import tokenizers
@@ -78,6 +79,16 @@ def edit_json(path, **changes):
 
 
 def load_oracle(model):
+    """SMOL's is loaded once and shared, so it must not be edited."""
+    return _smol_oracle() if model == SMOL else _load_oracle(model)
+
+
+@functools.cache
+def _smol_oracle():
+    return _load_oracle(SMOL)
+
+
+def _load_oracle(model):
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
 
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shlex
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,15 @@ import openai
 import psutil
 
 SERVE = [sys.executable, "-m", "treadle_api", "serve"]
+# For plain HTTP. Without it, each new client reads every root certificate, which takes 40 ms.
+NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def sdk_client(url, key="none"):
+    http = openai.DefaultHttpxClient(verify=NO_TLS)
+    return openai.OpenAI(
+        base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120, http_client=http
+    )
 
 
 def wait_until(condition, seconds=120):
@@ -33,10 +43,13 @@ class Server:
     log: Path
 
     def client(self, key="none"):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)
+        return sdk_client(self.url, key)
+
+    def get(self, path):
+        return httpx.get(self.url + path, timeout=120, verify=NO_TLS)
 
     def post(self, route, **body):
-        return httpx.post(f"{self.url}/v1/{route}", json=body, timeout=120)
+        return httpx.post(f"{self.url}/v1/{route}", json=body, timeout=120, verify=NO_TLS)
 
     def engine(self):
         [child] = psutil.Process(self.process.pid).children()
