@@ -141,11 +141,11 @@ class Miscompiles(Sound):
     """Runs what `change` makes of each op."""
 
     @hookimpl
-    def treadle_compile(self, program, weights, cache):
+    def treadle_compile(self, program, weights, caches):
         if not weights:
             return None
         ops = tuple(map(self.change, program.ops))
-        return Interpreter(self, replace(program, ops=ops), weights, cache)
+        return Interpreter(self, replace(program, ops=ops), weights, caches)
 
     class weights:
         rows = staticmethod(lambda loaded, indexes: loaded.dequantize(indexes))

@@ -99,7 +99,7 @@ def test_cancelling_frees_everything(qwen, steps):
         engine.step()
     engine.cancel(0)
     assert (engine.is_busy, engine.step()) == (False, [])
-    assert engine.scheduler.pool.free == engine.model.blocks
+    assert engine.scheduler.cache.share_used == 0
 
 
 def test_repeated_text_takes_fewer_steps_with_drafts(qwen):

@@ -5,8 +5,8 @@ import pytest
 
 from treadle import TreadleError
 from treadle.config import EngineConfig, parse_size
-from treadle.engine.cache.size import check_weights_fit, plan_cache
 from treadle.resources import available_memory, choose_threads, machine_memory
+from treadle.engine.cache.size import CacheCosts, check_weights_fit, plan_cache
 
 GB = 10**9
 
@@ -73,11 +73,14 @@ def test_memory_is_what_the_cgroup_leaves(machine, files):
     assert available_memory(machine(files)) == 4000
 
 
+DENSE = CacheCosts(block_size=32, block_bytes=(10**6,), windows=(None,))
+
+
 def plan(memory, context=8192, on_card=False, **settings):
     """A gigabyte of weights, and a megabyte for each block of 32 tokens."""
     config = EngineConfig(model="", **settings)
-    result = plan_cache(config, context, memory, GB, 32, 10**6, on_card)
-    return result.blocks, result.context
+    result = plan_cache(config, context, memory, GB, DENSE, on_card)
+    return result.shape.blocks[0], result.context
 
 
 def test_the_cache_fits_the_model_and_the_memory():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import backends
-from treadle.backend import CacheSpec, Embed, Linear, Op, Program, Weight
+from treadle.backend import Caches, CacheSpec, Embed, Linear, Op, Program, Weight
 from treadle.contract.inputs import Span
 from treadle.contract.small_model import EVEN, GEMMA_LIKE, SmallModel
 from treadle_openvino.disk_cache import DiskCache, default_folder
@@ -24,7 +24,7 @@ def test_a_compiled_model_is_reused_until_one_weight_changes():
 
     def last_logit():
         weights = {"w": kernels.weights.load(Weight(format="fp32", codes=values))}
-        step = kernels.compile(Program(ops=ops), weights, cache)
+        step = kernels.compile(Program(ops=ops), weights, Caches(groups=(cache,)))
         assert step.stages[-1].compiled.get_property("LOADED_FROM_CACHE")
         return step(backends.batch_of(32, ([0, 0], 0, [0])))[0, -1]
 

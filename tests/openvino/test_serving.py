@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support import models
+from tests.support.engines import with_blocks
 from tests.support.servers import serving
 from treadle import LLM, SamplingParams
 from treadle.config import EngineConfig
@@ -24,7 +25,7 @@ def run(folder, backend, prompts, blocks=None, **settings):
         counts.append(len(batch.tokens))
         return model.step(batch)
 
-    engine = Engine(replace(model, step=step, blocks=blocks or model.blocks), config)
+    engine = Engine(replace(with_blocks(model, blocks), step=step), config)
     counts.clear()
     tokens = [[] for _ in prompts]
     for id, prompt in enumerate(prompts):

@@ -8,7 +8,7 @@ import torch
 
 from tests.support import backends, models
 from treadle import LLM, SamplingParams
-from treadle.backend import Attention, CacheSpec, Op, Program
+from treadle.backend import Attention, Caches, CacheSpec, Op, Program
 from treadle.contract import small_model
 from treadle.models.families import read_layout
 from treadle.models.loading import load_weights, open_checkpoint
@@ -66,9 +66,9 @@ def test_compiled_and_eager_steps_continue_each_other(qwen, window):
     kernels, checkpoint = backends.kernels("openvino", threads=2), open_checkpoint(qwen)
     layout = read_layout(qwen, checkpoint.names)
     ops = [replace(o, window=window) if isinstance(o, Attention) else o for o in layout.program.ops]
-    spec = CacheSpec(layers=2, kv_heads=2, head_size=layout.head_size, dtype="float32")
+    spec = CacheSpec(layers=2, kv_heads=2, head_size=layout.kv_layers[0].head_size, dtype="float32")
     weights = load_weights(checkpoint, layout.weights, "fp32", kernels.weights)
-    arguments = Program(ops=tuple(ops)), weights, kernels.cache.allocate(spec, 8)
+    arguments = Program(ops=tuple(ops)), weights, Caches(groups=(kernels.cache.allocate(spec, 8),))
     compiled, eager = kernels.compile(*arguments), Interpreter(kernels, *arguments)
     wanted = eager(backends.batch_of(32, (TOKENS[:80], 0, [1, 3, 4])))
 

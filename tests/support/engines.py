@@ -23,13 +23,20 @@ def model_of(folder, format="sym_int8", threads=1, cache="float16", copy=None):
     return load_model(EngineConfig(model="", max_num_seqs=2, **settings), folder)
 
 
+def with_blocks(model, blocks):
+    """With fewer blocks in its first group."""
+    shape = model.cache_shape
+    fewer = replace(shape, blocks=(blocks or model.blocks, *shape.blocks[1:]))
+    return replace(model, cache_shape=fewer)
+
+
 def start(model, batches=None, blocks=None, **settings):
     def step(batch):
         if batches is not None:
             batches.append(batch)
         return model.step(batch)
 
-    watched = replace(model, step=step, blocks=blocks or model.blocks)
+    watched = replace(with_blocks(model, blocks), step=step)
     engine = Engine(watched, EngineConfig(model="", **settings))
     engine.use_tokenizer(tokenizer_json)
     if batches is not None:
@@ -51,7 +58,7 @@ def run(engine, jobs, arrivals=None):
             for whole, part in zip(results[update.id], parts, strict=True):
                 whole += part
         if step >= max(arrivals) and not engine.is_busy:
-            assert engine.scheduler.pool.free == engine.model.blocks
+            assert engine.scheduler.cache.share_used == 0
             return [results[job.id] for job in jobs]
     raise AssertionError("the jobs did not end")
 

@@ -9,14 +9,13 @@ import transformers
 from gguf import GGMLQuantizationType as Kind
 
 from tests.support import backends, models
-from treadle.backend import CacheSpec
 from treadle.config import EngineConfig
 from treadle.contract.assertions import one_torch_thread
 from treadle.models.families import read_layout
 from treadle.models.finding import find_model
 from treadle.models.loading import load_weights, open_checkpoint
 from treadle.models.planning import separate_unlike_parts
-from treadle.runtime.interpreter import Interpreter
+from treadle.runtime.executable import Executable, lone_batch
 
 TOKENS = models.random_tokens(70)
 # Where each block of the k-formats has its float16 units. The package cannot quantize to them.
@@ -30,13 +29,12 @@ def assert_same_logprobs(model, oracle, **settings):
     checkpoint, size = open_checkpoint(folder, config.load_format), kernels.cache.block_size
     layout = read_layout(folder, checkpoint.names, config.max_model_len)
     layout = separate_unlike_parts(checkpoint, layout, config.load_in_low_bit)
-    sizes = {name: getattr(layout, name) for name in ("layers", "kv_heads", "head_size")}
-    blocks = range(len(TOKENS) // size + 1)
+    executable, blocks = Executable(kernels, layout, "float32"), len(TOKENS) // size + 1
     with one_torch_thread():
         weights = load_weights(checkpoint, layout.weights, config.load_in_low_bit, kernels.weights)
-        cache = kernels.cache.allocate(CacheSpec(**sizes, dtype="float32"), len(blocks))
-        step = Interpreter(kernels, layout.program, weights, cache)
-        got = step(backends.batch_of(size, (TOKENS, 0, blocks))).log_softmax(dim=-1)
+        groups = len(executable.groups)
+        step = executable.step(weights, executable.allocate([blocks] * groups, state_slots=1))
+        got = step(lone_batch(TOKENS, size, groups)).log_softmax(dim=-1)
         torch.testing.assert_close(got, models.oracle_logprobs(oracle, TOKENS), rtol=0, atol=1e-3)
     return {name: w.format for name, w in weights.items() if len(w.shape) == 2}
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from treadle.backend.program import Op
+
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
@@ -15,6 +17,9 @@ class Device:
     formats: tuple[str, ...]
     cache_dtypes: tuple[str, ...]
     batch_invariant: bool = False  # a row's logits depend on neither its batch nor the threads
+    # What `treadle_compile` promises to compile: these very classes, and no subclass of them.
+    # Without a declaration it is offered BASIC_OPS, and may decline a program.
+    ops: frozenset[type[Op]] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,15 @@ from typing import Any, Protocol
 import pluggy
 
 from treadle.backend.devices import Probe, Setup
-from treadle.backend.kernels import AttentionKernel, CacheOps, Matmul, Sampler, Step, WeightLoader
+from treadle.backend.kernels import (
+    AttentionKernel,
+    CacheOps,
+    Caches,
+    Matmul,
+    Sampler,
+    Step,
+    WeightLoader,
+)
 from treadle.backend.program import Program
 
 CONTRACT_VERSION = 1
@@ -56,11 +64,12 @@ class Hooks(Protocol):
 
     @_hookspec
     def treadle_compile(
-        self, runtime: Any, program: Program, weights: Mapping[str, Any], cache: Any
+        self, runtime: Any, program: Program, weights: Mapping[str, Any], cache: Any, caches: Caches
     ) -> Step | None:
         """The whole program as one call. On None, the core interprets it op by op.
 
-        Return None for a program with an op that you do not know.
+        The program has only ops that the device declares. Return None for one with an op that you
+        do not know. `cache` is the first of `caches.groups`, which is all that the basic ops use.
         """
 
     @_hookspec

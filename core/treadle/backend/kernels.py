@@ -14,6 +14,17 @@ from treadle.backend.weights import Weight
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class GroupPages:
+    """Where a batch's tokens are in one group's cache, as in Batch.
+
+    Blocks that a window has left behind are given as block 0, which then holds zeros.
+    """
+
+    slots: Tensor
+    block_tables: Tensor
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Batch:
     """The new tokens of several sequences, laid end to end."""
 
@@ -23,6 +34,22 @@ class Batch:
     starts: Tensor  # [sequences + 1]: sequence i has tokens starts[i] to starts[i + 1]
     block_tables: Tensor  # [sequences, most blocks], padded with 0
     logit_rows: Tensor  # the tokens whose logits are wanted, ascending; may be empty
+    # Where there are several groups. The first has the slots and block tables above.
+    groups: tuple[GroupPages, ...] | None = None
+    # For a program with recurrent ops, as rows of Caches.states. No row is both read and written,
+    # so a step that failed can be run again, and a draft that is refused leaves no trace.
+    state_sources: Tensor | None = None  # [sequences]: its state so far, or -1 for zeros
+    state_targets: Tensor | None = None  # [tokens]: where the state after the token goes, or -1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Caches:
+    """All that a program keeps from step to step."""
+
+    groups: tuple[Any, ...]  # from CacheOps.allocate, one for each kind of attention layer
+    # Float32 of [slots, width]. Each recurrent op has its own columns, which start at a multiple of
+    # 16, and lays them out as it likes. A row that was never written may hold anything.
+    states: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

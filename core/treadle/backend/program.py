@@ -151,6 +151,13 @@ class SelectRows(Op):
     """x -> the rows of x for which the batch wants logits."""
 
 
+# These and their fields are frozen. Every backend that compiles may count on knowing them.
+BASIC_OPS: frozenset[type[Op]] = frozenset(
+    {Embed, EmbedPositions, RmsNorm, LayerNorm, Linear, Split, Concat, Reorder, Rotary}
+    | {CacheWrite, Attention, Activation, Gated, Scale, SoftCap, Add, SelectRows}
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Program:
     """The last op's output is the logits."""

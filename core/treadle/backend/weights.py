@@ -23,12 +23,15 @@ class WeightFormat:
     has_units: bool = False  # scales and offsets are int8 multiples of a float16 unit
     has_row_scales: bool = False  # one float32 scale for the whole row
     table: tuple[int, ...] = ()
+    has_exponents: bool = False  # a scale is a uint8 e, which stands for 2 ** (e - 128)
 
     @property
     def bytes_per_value(self) -> float:
         """With the codes packed to their bits."""
         if self.group is None:
             return self.bits / 8
+        if self.has_exponents:
+            return self.bits / 8 + 1 / self.group
         factor_bytes = 1 / self.group + 2 / UNIT_SIZE if self.has_units else 2 / self.group
         return self.bits / 8 + factor_bytes * (1 + self.has_offsets)
 
@@ -48,6 +51,10 @@ def _integers(bits: int, has_offsets: bool = False, has_units: bool = False) -> 
 # NormalFloat's sixteen quantiles in 127ths, so that integer kernels can multiply them exactly.
 _NF4 = (-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127)
 
+# Twice the values of a 4-bit float with two bits of exponent.
+_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+# These are frozen, since a backend may declare all of them without naming each.
 WEIGHT_FORMATS: Mapping[str, WeightFormat] = MappingProxyType(
     {
         "sym_int4": _integers(4),
@@ -66,11 +73,20 @@ WEIGHT_FORMATS: Mapping[str, WeightFormat] = MappingProxyType(
         "fp32": WeightFormat(dtype=torch.float32, bits=32),
     }
 )
+# With those that came later. A device that lacks one of them is given the weight in sym_int8.
+ALL_FORMATS: Mapping[str, WeightFormat] = MappingProxyType(
+    {
+        **WEIGHT_FORMATS,
+        "mxfp4": WeightFormat(
+            dtype=torch.int8, bits=4, group=GROUP_SIZE, table=_FP4, has_exponents=True
+        ),
+    }
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Weight:
-    """A matrix of [rows, columns], with one row for each output, in one of WEIGHT_FORMATS.
+    """A matrix of [rows, columns], with one row for each output, in one of ALL_FORMATS.
 
     Each tensor has one row for each of the matrix's. A row's last group may be short, except in
     a format with units, whose columns are a multiple of UNIT_SIZE. All values are finite.
@@ -95,6 +111,8 @@ class Weight:
 
     def group_scales(self, rows: Tensor | slice = slice(None)) -> Tensor | None:
         """The scales of these rows in float32, with their units multiplied in."""
+        if self.scales is not None and ALL_FORMATS[self.format].has_exponents:
+            return (self.scales[rows].double() - 128).exp2().float()
         return _in_units(self.scales, self.scale_units, rows)
 
     def group_offsets(self, rows: Tensor | slice = slice(None)) -> Tensor | None:
@@ -103,7 +121,7 @@ class Weight:
 
     def dequantize(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """The float32 values of these rows."""
-        format, columns = WEIGHT_FORMATS[self.format], self.shape[1]
+        format, columns = ALL_FORMATS[self.format], self.shape[1]
 
         def spread(factors: Tensor) -> Tensor:
             return factors.repeat_interleave(format.group or columns, dim=1)[:, :columns]

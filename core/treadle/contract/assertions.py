@@ -1,14 +1,17 @@
 """Judges a kernel's result. Messages give shapes, dtypes and sizes of errors, never values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from treadle.backend import Batch, Draws
+from treadle.backend import Batch, Caches, Draws, GroupPages, Program, Step
 from treadle.errors import describe
+from treadle.runtime.interpreter import Interpreter
+from treadle.runtime.kernels import Kernels
 from treadle.runtime.plugins import SkewError
 
 # For each Setup.dtype, the relative error that a few roundings in it may add.
@@ -59,10 +62,13 @@ def require_close(got: Tensor, wanted: Tensor, bound: Tensor | float, case: str)
         )
 
 
-def _tensors_in(argument: Tensor | Batch | Draws) -> list[Tensor]:
+def _tensors_in(argument: Tensor | Batch | Draws | GroupPages) -> list[Tensor]:
     if isinstance(argument, Tensor):
         return [argument]
-    return [getattr(argument, field.name) for field in fields(argument)]
+    values = [getattr(argument, field.name) for field in fields(argument)]
+    nested = [part for value in values if isinstance(value, tuple) for part in value]
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return tensors + [tensor for part in nested for tensor in _tensors_in(part)]
 
 
 @contextmanager
@@ -74,3 +80,14 @@ def one_torch_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def checked_step(
+    kernels: Kernels, program: Program, weights: Mapping[str, Any], caches: Caches
+) -> Step:
+    """Compiled if the device takes it. One that declares its ops must take them."""
+    step = kernels.compile(program, weights, caches)
+    if step is None and kernels.must_compile and not kernels.why_not_compiled(program):
+        names = ", ".join(sorted({type(op).__name__ for op in program.ops}))
+        raise ContractError(f"it declares {names}, and did not compile a program of them")
+    return step or Interpreter(kernels, program, weights, caches)

@@ -12,6 +12,7 @@ from torch import Tensor
 from treadle.backend import (
     Activation,
     Add,
+    Caches,
     CacheSpec,
     Concat,
     Embed,
@@ -28,11 +29,10 @@ from treadle.backend import (
     Split,
 )
 from treadle.backend.program import Function
-from treadle.contract.assertions import ROUNDING, require_close, require_form
+from treadle.contract.assertions import ROUNDING, checked_step, require_close, require_form
 from treadle.contract.inputs import Pages, Random, Span, indexes
 from treadle.contract.weights import encode, fitting_columns
 from treadle.models.layout import ProgramBuilder
-from treadle.runtime.interpreter import Interpreter
 from treadle.runtime.kernels import Kernels
 
 _WIDTH, _HEAD = 78, 26  # neither is a multiple of a vector
@@ -54,7 +54,7 @@ class _Case(NamedTuple):
     inputs: int = 1  # each of them is x
 
 
-_FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
+FORMULAS: dict[Function, Callable[[Tensor], Tensor]] = {
     "silu": lambda x: x * x.sigmoid(),
     "gelu": lambda x: x * (1 + (x / math.sqrt(2)).erf()) / 2,
     "gelu_tanh": lambda x: x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2,
@@ -91,12 +91,12 @@ def _rotary(count: int, amplitude: float) -> _Case:
 
 
 def _activation(name: Function) -> _Case:
-    return _Case(Activation(function=name), lambda g: _FUNCTIONS[name](g.x))
+    return _Case(Activation(function=name), lambda g: FORMULAS[name](g.x))
 
 
 def _gated(name: Function) -> _Case:
     half = _WIDTH // 2
-    return _Case(Gated(function=name), lambda g: _FUNCTIONS[name](g.x[:, :half]) * g.x[:, half:])
+    return _Case(Gated(function=name), lambda g: FORMULAS[name](g.x[:, :half]) * g.x[:, half:])
 
 
 _ORDER = tuple(column * 5 % _WIDTH for column in range(_WIDTH))
@@ -115,8 +115,8 @@ CASES: Mapping[str, _Case] = MappingProxyType(
         "Rotary in part": _rotary(9, 1.25),
         "Scale": _Case(Scale(factor=-2.5), lambda g: -2.5 * g.x),
         "SoftCap": _Case(SoftCap(limit=3), lambda g: 3 * (g.x / 3).tanh()),
-        **{f"Activation {name}": _activation(name) for name in _FUNCTIONS},
-        **{f"Gated {name}": _gated(name) for name in _FUNCTIONS},
+        **{f"Activation {name}": _activation(name) for name in FORMULAS},
+        **{f"Gated {name}": _gated(name) for name in FORMULAS},
     }
 )
 
@@ -141,8 +141,8 @@ def against_the_formula(
     pages = Pages(kernels.cache.block_size, [span.end for span in _SPANS])
     spec = CacheSpec(layers=1, kv_heads=1, head_size=32, dtype=cache_dtype)
     weights = {"table": kernels.weights.load(table), **vectors}
-    arguments = op.program(), weights, kernels.cache.allocate(spec, pages.blocks)
-    step = kernels.compile(*arguments) or Interpreter(kernels, *arguments)
+    caches = Caches(groups=(kernels.cache.allocate(spec, pages.blocks),))
+    step = checked_step(kernels, op.program(), weights, caches)
     batch = pages.batch(_SPANS, indexes([*range(0, 63, 3), 63, 31]))
     rows = indexes(range(1, len(batch.tokens)))
     got = step(replace(batch, logit_rows=rows))

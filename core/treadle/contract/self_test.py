@@ -1,13 +1,14 @@
 """Opens the best backend that passes the few checks which run at every start."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import partial
 
-from treadle.backend import Setup
+from treadle.backend import Op, Setup
 from treadle.config import EngineConfig
-from treadle.contract import attention, matmul, ops, sampler, step
+from treadle.contract import attention, later_ops, matmul, sampler, step
 from treadle.contract.assertions import explain, one_torch_thread
+from treadle.contract.ops import against_the_formula
 from treadle.contract.small_model import usual_model
 from treadle.errors import TreadleError
 from treadle.models.planning import default_format
@@ -24,14 +25,15 @@ def start_backend(
     threads: int,
     warn: Callable[[str], None] = _log.warning,
     formats: Sequence[str] = (),
+    ops: Set[type[Op]] = frozenset(),
 ) -> tuple[Choice, Kernels]:
     """Only what the settings leave to `auto` is ever given up for the next best.
 
-    `formats` are those of the model's weights, where there is a model.
+    `formats` and `ops` are the model's, where there is a model.
     """
     formats = formats or (default_format(config.load_in_low_bit),)
     failure = ""
-    for choice in rank_backends(config, plugins, formats):
+    for choice in rank_backends(config, plugins, formats, ops):
         if failure:
             warn(failure)
         setup = Setup(
@@ -41,8 +43,8 @@ def start_backend(
             options=config.backend_options,
         )
         try:
-            kernels = open_kernels(choice.plugin.hooks, setup)
-            self_test(kernels, config.dtype, formats[0], choice.cache_dtype, formats[1:])
+            kernels = open_kernels(choice.plugin, setup)
+            self_test(kernels, config.dtype, formats, choice.cache_dtype, ops)
         except Exception as error:
             failure = choice.plugin.explain(as_unavailable(error, choice.device.tier))
         else:
@@ -52,21 +54,27 @@ def start_backend(
 
 
 def self_test(
-    kernels: Kernels, dtype: str, format: str, cache_dtype: str, other_formats: Sequence[str] = ()
+    kernels: Kernels, dtype: str, formats: Sequence[str], cache_dtype: str, ops: Set[type[Op]]
 ) -> None:
+    format = formats[0]
     tests: dict[str, Callable[[], None]] = {
         **{
             f"matmul in {each}": partial(matmul.one_token_and_many, kernels, each, dtype)
-            for each in (format, *other_formats)
+            for each in formats
         },
         "cache.write and attention": lambda: attention.written_slots(kernels, cache_dtype, dtype),
         "attention": lambda: attention.decode_and_prefill(kernels, cache_dtype, dtype),
         "capped attention": lambda: attention.soft_cap(kernels, cache_dtype, dtype),
         "sampler": lambda: sampler.every_setting(kernels, vocabulary=101, repeats=1),
-        "small ops": lambda: ops.against_the_formula(kernels, format, cache_dtype, dtype),
+        "small ops": lambda: against_the_formula(kernels, format, cache_dtype, dtype),
         "step": lambda: step.against_the_reference(
             kernels, usual_model(format), format, cache_dtype, dtype
         ),
+        **{
+            case.name: partial(case.body, later_ops.Trial(kernels, format, cache_dtype, dtype))
+            for case in later_ops.CASES
+            if case.op in ops & kernels.ops
+        },
     }
     for op, test in tests.items():
         try:

@@ -1,29 +1,17 @@
 """Whole models with random weights, small enough to make on the spot."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
 from treadle.backend import (
+    ALL_FORMATS,
     UNIT_SIZE,
-    WEIGHT_FORMATS,
     Activation,
-    CacheSpec,
     Gated,
-    LayerNorm,
-    RmsNorm,
     Rotary,
-    Step,
 )
-from treadle.contract.assertions import require_form, unchanged
-from treadle.contract.inputs import Pages, Random, Span, gather, indexes
-from treadle.contract.weights import encode
 from treadle.models import names
 from treadle.models.decoder import Decoder, Layer, lay_out
-from treadle.runtime.interpreter import Interpreter
-from treadle.runtime.kernels import Kernels
+from treadle.models.layout import ModelLayout
 
 
 def _layers(head_size: int, *windows: int | None, turned: int | None = None) -> tuple[Layer, ...]:
@@ -98,58 +86,16 @@ OPT_LIKE = replace(
     embedding_size=64,
     position_offset=2,
 )
-LENGTHS = (150, 40, 3)
+_DECODERS = {
+    **{"even": EVEN, "uneven": UNEVEN, "wide": WIDE},
+    **{"like Gemma": GEMMA_LIKE, "like GPT-2": GPT_LIKE, "like OPT": OPT_LIKE},
+}
+FAMILIES = ("like Gemma", "like GPT-2", "like OPT")
 
 
-def usual_model(format: str) -> Decoder:
-    return WIDE if WEIGHT_FORMATS[format].has_units else EVEN
+def lay_out_model(name: str) -> ModelLayout:
+    return lay_out(_DECODERS[name])
 
 
-class SmallModel:
-    """Every instance of a decoder has the same weights, and the same sequences of LENGTHS."""
-
-    def __init__(
-        self, kernels: Kernels, decoder: Decoder, format: str, cache_dtype: str, compiled: bool
-    ) -> None:
-        layout, random, weights = lay_out(decoder), Random(), {}
-        gains = {op.weight for op in layout.program.ops if isinstance(op, RmsNorm | LayerNorm)}
-        for name, source in layout.weights.items():
-            # Large enough that a wrong rotation, mask or bias changes the result.
-            values = random.normal(*source.shape) * min(0.15, 1.5 * decoder.hidden_size**-0.5)
-            if values.dim() == 1:
-                weights[name] = values + (name in gains)
-            else:
-                weights[name] = kernels.weights.load(encode(values, format))
-        self._vocabulary = decoder.vocab_size
-        self._tokens = [random.integers(0, decoder.vocab_size - 1, n) for n in LENGTHS]
-        self._pages = Pages(kernels.cache.block_size, LENGTHS)
-        spec = CacheSpec(
-            layers=layout.layers,
-            kv_heads=layout.kv_heads,
-            head_size=layout.head_size,
-            dtype=cache_dtype,
-        )
-        self._cache_ops, self._cache = (
-            kernels.cache,
-            kernels.cache.allocate(spec, self._pages.blocks),
-        )
-        arguments = layout.program, weights, self._cache
-        step = kernels.compile(*arguments) if compiled else None
-        self._step: Step = step or Interpreter(kernels, *arguments)
-
-    def run(self, spans: Sequence[Span], rows: Sequence[int] | None = None) -> Tensor:
-        batch = self._pages.batch(spans, gather(self._tokens, spans))
-        if rows is not None:
-            batch = replace(batch, logit_rows=indexes(rows))
-        with unchanged(batch):
-            logits = self._step(batch)
-        require_form(logits, torch.Size([len(batch.logit_rows), self._vocabulary]))
-        kept = logits.clone()
-        logits.fill_(torch.nan)  # the caller may edit them
-        return kept
-
-    def move_first_block(self, sequence: int) -> None:
-        """The step and the cache ops must be working on the same memory."""
-        table, target = self._pages.tables[sequence], self._pages.spare.pop()
-        self._cache_ops.copy_block(self._cache, table[0], target)
-        table[0] = target
+def usual_model(format: str) -> str:
+    return "wide" if ALL_FORMATS[format].has_units else "even"

@@ -4,21 +4,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from treadle.backend import WEIGHT_FORMATS, Device, Setup
+from treadle.backend import ALL_FORMATS, Device, Experts, GroupAttention, Setup
 from treadle.config import EngineConfig
-from treadle.contract import attention, matmul, ops, sampler, step
+from treadle.contract import attention, later_ops, matmul, ops, sampler, step
 from treadle.contract.assertions import ROUNDING, ContractError, explain, one_torch_thread
-from treadle.contract.small_model import (
-    EVEN,
-    GEMMA_LIKE,
-    GPT_LIKE,
-    OPT_LIKE,
-    UNEVEN,
-    WIDE,
-    usual_model,
-)
+from treadle.contract.small_model import FAMILIES, usual_model
 from treadle.errors import TreadleError
-from treadle.models.decoder import Decoder
 from treadle.runtime.kernels import Kernels, open_kernels
 from treadle.runtime.plugins import Plugin
 from treadle.runtime.selection import device_names, load_plugins, usable_plugins
@@ -26,8 +17,6 @@ from treadle.runtime.selection import device_names, load_plugins, usable_plugins
 # More threads than the work divides among, and than most test machines have cores.
 _CROWD = 9
 _THREADS = 3
-_FAMILIES = {"like Gemma": GEMMA_LIKE, "like GPT-2": GPT_LIKE, "like OPT": OPT_LIKE}
-_MODELS = {"even": EVEN, "uneven": UNEVEN, "wide": WIDE, **_FAMILIES}
 
 
 @dataclass(frozen=True)
@@ -73,7 +62,7 @@ class _Target:
         @cache  # opened by the first check that runs, so that listing them costs nothing
         def opened(dtype: str, threads: int) -> Kernels:
             setup = Setup(device=device, threads=threads, dtype=dtype, options=options)
-            return open_kernels(plugin.hooks, setup)
+            return open_kernels(plugin, setup)
 
         self._opened = opened
 
@@ -81,14 +70,15 @@ class _Target:
         if not self._device.formats or not self._device.cache_dtypes:
             raise TreadleError(f"{self._name} declares no format or no cache dtype. Add one.")
         for format in self._device.formats:
-            if format not in WEIGHT_FORMATS:
-                known = ", ".join(WEIGHT_FORMATS)
+            if format not in ALL_FORMATS:
+                known = ", ".join(ALL_FORMATS)
                 raise TreadleError(f"{self._name} declares {format!r}. Declare only: {known}.")
             yield from self._matmul_checks(format)
         for cache_dtype in self._device.cache_dtypes:
             yield from self._attention_checks(cache_dtype)
         yield from self._sampler_checks()
         yield from self._op_checks()
+        yield from self._later_op_checks()
         yield from self._step_checks()
 
     def _matmul_checks(self, format: str) -> Iterator[Check]:
@@ -141,6 +131,27 @@ class _Target:
         if self._compiles:
             yield self._exact("step", step.unknown_op, cache_dtype=cache_dtype)
 
+    def _later_op_checks(self) -> Iterator[Check]:
+        """Those that the device does not declare are interpreted, with its kernels."""
+        formats, cache_dtypes = self._device.formats, self._device.cache_dtypes
+        finest = _finest(formats, "fp32"), _finest(cache_dtypes, "float32")
+
+        def run(case: later_ops.Case, format: str, cache_dtype: str, is_invariant: bool) -> None:
+            kernels = self._opened("float32", _THREADS)
+            crowd = self._opened("float32", _CROWD) if is_invariant else None
+            case.body(later_ops.Trial(kernels, format, cache_dtype, "float32", crowd))
+
+        for case in later_ops.CASES:
+            is_declared, settings = case.op in (self._device.ops or ()), [finest]
+            if case.op is Experts and is_declared:
+                settings += [(format, finest[1]) for format in formats]
+            if case.op is GroupAttention and is_declared:
+                settings += [(finest[0], cache_dtype) for cache_dtype in cache_dtypes]
+            for format, cache_dtype in dict.fromkeys(settings):
+                name = f"step: op {case.name} (format={format}, cache_dtype={cache_dtype})"
+                is_invariant = is_declared and self._device.batch_invariant
+                yield Check(self._name, name, partial(run, case, format, cache_dtype, is_invariant))
+
     def _step_checks(self) -> Iterator[Check]:
         formats, cache_dtypes = self._device.formats, self._device.cache_dtypes
         finest = _finest(cache_dtypes, "float32")
@@ -148,20 +159,20 @@ class _Target:
         for format in formats:
             thorough = self._is_thorough(format)
             usual, *others = _models_for(format, thorough)
-            for decoder in (usual, *others) if thorough else others:
-                case = {"decoder": decoder, "format": format, "cache_dtype": finest}
+            for model in (usual, *others) if thorough else others:
+                case = {"model": model, "format": format, "cache_dtype": finest}
                 yield whole("float32", **case, dtype="float32")
-                if self._compiles and thorough and decoder in (usual, UNEVEN):
+                if self._compiles and thorough and model in (usual, "uneven"):
                     yield self._exact("step", step.against_the_interpreter, **case)
             case = {"format": format, "cache_dtype": cache_dtypes[0]}
-            yield whole("auto", decoder=usual, **case, dtype="auto")
-            for decoder in (usual, *others) if format == formats[0] else (usual,):
-                yield from self._invariant("step", step.invariance, decoder=decoder, **case)
+            yield whole("auto", model=usual, **case, dtype="auto")
+            for model in (usual, *others) if format == formats[0] else (usual,):
+                yield from self._invariant("step", step.invariance, model=model, **case)
         for cache_dtype in cache_dtypes[1:]:
             # As on the command line, where --dtype sets the cache's too.
             dtype = cache_dtype if cache_dtype in ROUNDING else "auto"
             if dtype != "float32":
-                case = {"decoder": usual_model(formats[0]), "format": formats[0]}
+                case = {"model": usual_model(formats[0]), "format": formats[0]}
                 yield whole(dtype, **case, cache_dtype=cache_dtype, dtype=dtype)
 
     def _is_thorough(self, format: str) -> bool:
@@ -188,10 +199,10 @@ class _Target:
         return Check(self._name, _name(op, body, case), run)
 
 
-def _models_for(format: str, thorough: bool) -> list[Decoder]:
-    if usual_model(format) is WIDE:
-        return [WIDE]
-    return [EVEN, UNEVEN, *(_FAMILIES.values() if thorough else ())]
+def _models_for(format: str, thorough: bool) -> list[str]:
+    if usual_model(format) == "wide":
+        return ["wide"]
+    return ["even", "uneven", *(FAMILIES if thorough else ())]
 
 
 def _finest(declared: Sequence[str], best: str) -> str:
@@ -199,6 +210,5 @@ def _finest(declared: Sequence[str], best: str) -> str:
 
 
 def _name(op: str, body: Callable[..., None], case: Mapping[str, object]) -> str:
-    labels: dict[object, str] = {decoder: label for label, decoder in _MODELS.items()}
-    settings = ", ".join(f"{key}={labels.get(value, value)}" for key, value in case.items())
+    settings = ", ".join(f"{key}={value}" for key, value in case.items())
     return f"{op}: {body.__name__.replace('_', ' ')}" + (f" ({settings})" if settings else "")

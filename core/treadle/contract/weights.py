@@ -4,19 +4,22 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from treadle.backend import GROUP_SIZE, UNIT_SIZE, WEIGHT_FORMATS, Weight
+from treadle.backend import ALL_FORMATS, GROUP_SIZE, UNIT_SIZE, Weight
 from treadle.checkpoints.quantize import quantize
 
 
 def fitting_columns(columns: int, format: str) -> int:
     """The least width, from `columns` up, that the format can have."""
-    return columns + -columns % UNIT_SIZE if WEIGHT_FORMATS[format].has_units else columns
+    return columns + -columns % UNIT_SIZE if ALL_FORMATS[format].has_units else columns
 
 
 def encode(values: Tensor, format: str) -> Weight:
     """Roughly these values. Unlike `quantize`, it takes the formats with units too."""
-    traits = WEIGHT_FORMATS[format]
+    traits = ALL_FORMATS[format]
+    if traits.has_exponents:
+        return _encode_by_exponents(values, format)
     if not traits.has_units:
         return quantize(values, format)
     groups, steps = values.view(len(values), -1, traits.group or GROUP_SIZE), 2**traits.bits - 1
@@ -38,15 +41,17 @@ def encode(values: Tensor, format: str) -> Weight:
 
 def extreme_weight(signs: Tensor, format: str) -> Weight:
     """The format's greatest code where a sign is positive, and its least elsewhere."""
-    traits = WEIGHT_FORMATS[format]
+    traits = ALL_FORMATS[format]
     if traits.dtype.is_floating_point:
         high = min(torch.finfo(traits.dtype).max, 2.0**64)  # products must still fit in float32
         low = -high
+    elif traits.table:
+        low, high = (traits.table.index(end(traits.table)) for end in (min, max))
     else:
         low, high = traits.least, traits.least + 2**traits.bits - 1
     usual = encode(torch.linspace(-1, 2, signs.numel()).view(signs.shape), format).tensors
     factors = {
-        name: torch.full_like(tensor, -128 if tensor.dtype == torch.int8 else 1)
+        name: torch.full_like(tensor, {torch.int8: -128, torch.uint8: 128}.get(tensor.dtype, 1))
         for name, tensor in usual.items()
         if name != "codes"
     }
@@ -59,6 +64,15 @@ def magnitudes(weight: Weight) -> Tensor:
     """|code * scale| + |offset|: a kernel may sum the two apart, and then they cannot cancel."""
     scaled = replace(weight, offsets=None, offset_units=None).dequantize().double()
     return scaled.abs() + (weight.dequantize() - scaled).abs()
+
+
+def _encode_by_exponents(values: Tensor, format: str) -> Weight:
+    table, columns = values.new_tensor(ALL_FORMATS[format].table), values.shape[1]
+    groups = functional.pad(values, (0, -columns % GROUP_SIZE)).view(len(values), -1, GROUP_SIZE)
+    exponents = (groups.abs().amax(dim=2) / table.max()).log2().ceil().clamp(-100, 100)
+    codes = ((groups / exponents.exp2()[..., None])[..., None] - table).abs().argmin(dim=3)
+    codes = codes.flatten(1)[:, :columns].to(torch.int8).contiguous()
+    return Weight(format=format, codes=codes, scales=(exponents + 128).to(torch.uint8))
 
 
 def _as_multiples(factors: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from treadle.config import EngineConfig
 from treadle.engine.batching import make_batch
-from treadle.engine.cache.blocks import BlockPool
+from treadle.engine.cache.manager import CacheManager
 from treadle.engine.grammar import Constraint, Grammars
 from treadle.engine.model import Model
 from treadle.engine.sampling import NOT_FINITE, Draw, draw_tokens, take_draws
@@ -42,12 +42,11 @@ class Engine:
         self._failures: list[Update] = []
         most_tokens = config.max_num_batched_tokens
         self.scheduler = Scheduler(
-            BlockPool(model.blocks, model.kernels.cache.block_size),
+            CacheManager(model.cache_shape, config.enable_prefix_caching),
             max_sequences=min(config.max_num_seqs, most_tokens),
             budget=lambda streams: min(most_tokens, pacer.budget(streams)),
             # Elsewhere a draft in the batch could change the output.
             speculate=config.speculative_method == "ngram" and model.device.batch_invariant,
-            cache_prefixes=config.enable_prefix_caching,
         )
 
     @property
@@ -59,7 +58,7 @@ class Engine:
         stats = self.scheduler.stats
         stats.running = len(self.scheduler.running)
         stats.waiting = len(self._sequences) - stats.running
-        stats.blocks_used = self.model.blocks - self.scheduler.pool.free
+        stats.blocks_used = round(self.model.blocks * self.scheduler.cache.share_used)
         return stats
 
     def use_tokenizer(self, to_json: Callable[[], str]) -> None:
@@ -85,8 +84,7 @@ class Engine:
         if not self._batches:
             self._plan()
         batch = self._batches.popleft() if self._batches else []
-        # A cancelled sequence has no blocks.
-        batch = [part for part in batch if part.sequence.blocks]
+        batch = [part for part in batch if part.sequence.is_running]  # or it was cancelled
         updates = self._try(batch) if batch else []
         self._working_on([])
         updates += self._failures
@@ -94,7 +92,7 @@ class Engine:
         return updates
 
     def _add(self, job: Job) -> None:
-        capacity = self.model.blocks * self.scheduler.pool.block_size
+        capacity = self.scheduler.cache.capacity
         if not job.prompt or len(job.prompt) + max(0, job.max_tokens - 1) > capacity:
             raise TreadleError(f"A request must have from 1 to {capacity} tokens. Shorten it.")
         sequence = Sequence(job)
@@ -114,10 +112,10 @@ class Engine:
         if self._compiling:
             self._collect_grammars()
         plan = self.scheduler.schedule()
-        for sequence, source, target in plan.copies:
+        for sequence, (group, source, target) in plan.copies:
             self._working_on([sequence])
             try:
-                self.model.kernels.cache.copy_block(self.model.cache, source, target)
+                self.model.kernels.cache.copy_block(self.model.caches.groups[group], source, target)
             except Exception as error:
                 self._fail(sequence.job.id, _explain(error))
         if together := [part for part in plan.slices if not part.sequence.runs_alone]:
@@ -155,7 +153,7 @@ class Engine:
         return draw_tokens(slices, logits, model.kernels.sampler)
 
     def _retry_in_parts(self, batch: list[Slice], problem: str) -> None:
-        """A failed batch has moved no sequence on, and its slots are simply written again."""
+        """A failed batch has moved no sequence on, so what it wrote is simply written again."""
         if len(batch) > 1:
             half = len(batch) // 2
             self._batches.extendleft([batch[half:], batch[:half]])
@@ -178,7 +176,7 @@ class Engine:
             stats.drafts += 1
             stats.draft_tokens += len(part.draft)
             stats.accepted_tokens += accepted
-        self.scheduler.advance(sequence, part.count + accepted)
+        self.scheduler.cache.commit(sequence.cache, part.count + accepted)
         if sequence.computed < known:
             return None
         stats.generated_tokens += len(update.tokens)

@@ -4,18 +4,17 @@ import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from treadle.backend import CacheSpec, Device, Step
+from treadle.backend import Caches, Device, Step
 from treadle.config import EngineConfig, format_size
 from treadle.contract.self_test import start_backend
-from treadle.engine.cache.size import check_weights_fit, plan_cache
+from treadle.engine.cache.size import CacheCosts, CacheShape, check_weights_fit, plan_cache
 from treadle.messages import Limits
 from treadle.models.families import read_layout
 from treadle.models.loading import load_weights, open_checkpoint
 from treadle.models.planning import bytes_by_format, separate_unlike_parts, warn_of_unused
 from treadle.resources import choose_threads
-from treadle.runtime.interpreter import Interpreter
+from treadle.runtime.executable import Executable
 from treadle.runtime.kernels import Kernels
 from treadle.runtime.selection import device_names, load_plugins
 
@@ -27,12 +26,18 @@ class Model:
     device: Device
     kernels: Kernels
     step: Step
-    cache: Any
-    blocks: int
+    interpreted_because: str | None  # None if the step is compiled
+    caches: Caches
+    cache_shape: CacheShape
     limits: Limits
     backend: str
     weight_format: str
     cache_dtype: str
+
+    @property
+    def blocks(self) -> int:
+        """Of the first group, which is that of full attention where the model has any."""
+        return self.cache_shape.blocks[0]
 
 
 def load_model(config: EngineConfig, folder: Path, memory: int | None = None) -> Model:
@@ -47,22 +52,24 @@ def load_model(config: EngineConfig, folder: Path, memory: int | None = None) ->
         (config.threads, "set by --threads") if config.threads else choose_threads()
     )
     plugins = load_plugins(config.backend, config.backend_options)
-    choice, kernels = start_backend(config, plugins, threads, formats=tuple(sizes))
+    ops = {type(op) for op in layout.program.ops}
+    choice, kernels = start_backend(config, plugins, threads, formats=tuple(sizes), ops=ops)
     device = choice.device
     if memory is not None:
         device = replace(device, memory=min(memory, device.memory))
 
-    spec = CacheSpec(
-        layers=layout.layers,
-        kv_heads=layout.kv_heads,
-        head_size=layout.head_size,
-        dtype=choice.cache_dtype,
-    )
+    executable = Executable(kernels, layout, choice.cache_dtype, config.max_model_len)
+    kernels = executable.kernels
     size, weight_format = sum(sizes.values()), " and ".join(sizes)
     on_card = "cpu" not in device_names(device)
     check_weights_fit(config, device.memory, on_card, sizes_as)
-    block_size, block_bytes = kernels.cache.block_size, kernels.cache.block_bytes(spec)
-    plan = plan_cache(config, layout.context, device.memory, size, block_size, block_bytes, on_card)
+    costs = CacheCosts(
+        block_size=kernels.cache.block_size,
+        block_bytes=tuple(kernels.cache.block_bytes(group.spec) for group in executable.groups),
+        windows=tuple(group.window for group in executable.groups),
+        state_bytes=4 * layout.state_size,
+    )
+    plan = plan_cache(config, layout.context, device.memory, size, costs, on_card)
 
     name = choice.plugin.name
     _log.info("Backend: %s on %s, tier %s (%s)", name, device.name, device.tier, choice.reason)
@@ -72,22 +79,31 @@ def load_model(config: EngineConfig, folder: Path, memory: int | None = None) ->
         *(weight_format, format_size(size), format_size(device.memory)),
     )
     _log.info(
-        "KV cache: %s, %s for %d tokens (%s)",
-        *(spec.dtype, format_size(plan.blocks * block_bytes), plan.blocks * block_size),
-        plan.reason,
+        "KV cache: %s, %s for %s (%s)",
+        *(choice.cache_dtype, format_size(plan.size), _contents(plan.shape), plan.reason),
     )
 
     weights = load_weights(checkpoint, layout.weights, config.load_in_low_bit, kernels.weights)
-    cache = kernels.cache.allocate(spec, plan.blocks)
-    step = kernels.compile(layout.program, weights, cache)
+    caches = executable.allocate(plan.shape.blocks, plan.shape.state_slots)
+    step, why = executable.step(weights, caches), executable.interpreted_because
+    _log.info("Step: %s", f"interpreted, since {why}" if why else "compiled")
     return Model(
         device=device,
         kernels=kernels,
-        step=step or Interpreter(kernels, layout.program, weights, cache),
-        cache=cache,
-        blocks=plan.blocks,
+        step=step,
+        interpreted_because=why,
+        caches=caches,
+        cache_shape=plan.shape,
         limits=Limits(plan.context, layout.vocab_size),
         backend=name,
         weight_format=weight_format,
-        cache_dtype=spec.dtype,
+        cache_dtype=choice.cache_dtype,
     )
+
+
+def _contents(shape: CacheShape) -> str:
+    parts = [
+        f"{blocks * shape.block_size} tokens" + (f" in windows of {window}" if window else "")
+        for blocks, window in zip(shape.blocks, shape.windows, strict=True)
+    ]
+    return " and ".join(parts + [f"{shape.state_slots} recurrent states"] * bool(shape.state_slots))

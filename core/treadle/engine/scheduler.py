@@ -1,11 +1,12 @@
-"""Decides which tokens each step computes. It knows counts and blocks, and no tensors."""
+"""Decides which tokens each step computes. It knows counts, and no tensors."""
 
 import time
+from bisect import insort_left, insort_right
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from treadle.engine.cache.blocks import BlockPool
+from treadle.engine.cache.manager import CacheManager, Copy
 from treadle.engine.sequence import Sequence
 from treadle.engine.speculation import MOST_ROWS
 from treadle.messages import Stats
@@ -40,39 +41,32 @@ class Slice:
 
 @dataclass(slots=True)
 class Plan:
-    # For whom, and from which block to which. They are made in order, before the step.
-    copies: list[tuple[Sequence, int, int]] = field(default_factory=list)
+    # For whom, and which. They are made in order, before the step.
+    copies: list[tuple[Sequence, Copy]] = field(default_factory=list)
     slices: list[Slice] = field(default_factory=list)
 
 
 class Scheduler:
     def __init__(
-        self,
-        pool: BlockPool,
-        max_sequences: int,
-        budget: Callable[[int], int],
-        speculate: bool,
-        cache_prefixes: bool = True,
+        self, cache: CacheManager, max_sequences: int, budget: Callable[[int], int], speculate: bool
     ) -> None:
         """`budget` gives a step's tokens from the number of sequences that are decoding."""
-        self.pool = pool
+        self.cache = cache
+        # Both are in order of priority, and within one priority the oldest comes first.
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
+        self.running: list[Sequence] = []
         self._max_sequences = max_sequences
         self._budget = budget
         self._speculate = speculate
-        self._cache_prefixes = cache_prefixes
         self.stats = Stats()
 
     def add(self, sequence: Sequence) -> None:
-        if self._cache_prefixes:
-            sequence.root = self.pool.root(sequence.job.cache_salt)
-        self.waiting.append(sequence)
+        self.cache.open(sequence.cache, sequence.job)
+        insort_right(self.waiting, sequence, key=_priority)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.prefixes, sequence.computed = [], [], 0
+        (self.running if sequence.is_running else self.waiting).remove(sequence)
+        self.cache.release(sequence.cache)
 
     def schedule(self) -> Plan:
         plan = Plan()
@@ -84,77 +78,39 @@ class Scheduler:
             plan.slices += _share_out(reading, spare)
         elif self._speculate:
             self._add_drafts(plan.slices, min(spare, MOST_ROWS - len(plan.slices)))
+        for part in plan.slices:
+            self.cache.begin_step(part.sequence.cache, part.count, len(part.draft))
         return plan
 
-    def advance(self, sequence: Sequence, tokens: int) -> None:
-        """Record that this many more of its tokens are in the cache."""
-        sequence.computed += tokens
-        if not self._cache_prefixes:
-            return
-        size, prefixes = self.pool.block_size, sequence.prefixes
-        for index in range(len(prefixes), sequence.computed // size):
-            parent = prefixes[-1] if prefixes else sequence.root
-            content = sequence.tokens[index * size : (index + 1) * size]
-            prefixes.append(self.pool.remember(parent, content, sequence.blocks[index]))
-
     def _make_room(self) -> None:
-        """Gives each running sequence a slot for its new token, pre-empting the youngest."""
+        """Gives each running sequence room for its next step, pre-empting the last in line."""
         for sequence in list(self.running):
-            while sequence.blocks and not self._grow(sequence, len(sequence.tokens)):
-                youngest = self.running[-1]
-                self.remove(youngest)
-                self.waiting.appendleft(youngest)
+            while sequence.is_running and not self.cache.reserve(sequence.cache):
+                self.remove(last := self.running[-1])
+                insort_left(self.waiting, last, key=_priority)
                 self.stats.preemptions += 1
 
-    def _grow(self, sequence: Sequence, tokens: int) -> bool:
-        needed = self.pool.blocks_for(tokens) - len(sequence.blocks)
-        if needed > self.pool.free:
-            return False
-        sequence.blocks += [self.pool.allocate() for _ in range(needed)]
-        return True
-
     def _admit(self, plan: Plan) -> None:
-        pool, size = self.pool, self.pool.block_size
         deferred = []
         while self.waiting and len(self.running) < self._max_sequences:
             sequence = self.waiting[0]
-            reusable = sequence.tokens[: sequence.first_wanted]
-            prefixes = pool.match(sequence.root, reusable)
-            cached = len(prefixes) * size
-            if cached + size <= len(reusable) and self._is_being_read(sequence, cached + size):
+            match = self.cache.match(sequence.cache, sequence.first_wanted)
+            if any(self.cache.will_cache(s.cache, sequence.cache, match) for s in self.running):
                 deferred.append(self.waiting.popleft())
                 continue
-            held_by_others = sum(not pool.is_idle(prefix.block) for prefix in prefixes)
-            if pool.blocks_for(len(sequence.tokens)) - held_by_others > pool.free:
+            if (copies := self.cache.admit(sequence.cache, match)) is None:
                 break  # nobody overtakes, so a long prompt cannot starve
-            parent = prefixes[-1] if prefixes else sequence.root
-            source, copied = pool.match_part(parent, reusable[cached : cached + size])
-            sequence.prefixes, sequence.blocks = prefixes, [prefix.block for prefix in prefixes]
-            for block in sequence.blocks:
-                pool.share(block)
-            self._grow(sequence, len(sequence.tokens))
-            if copied:
-                plan.copies.append((sequence, source, sequence.blocks[len(prefixes)]))
-            sequence.computed = cached + copied
+            plan.copies += [(sequence, copy) for copy in copies]
             if not sequence.scheduled_at and not sequence.generated:
                 self._record_start(sequence)
-            self.running.append(self.waiting.popleft())
+            insort_right(self.running, self.waiting.popleft(), key=_priority)
         self.waiting.extendleft(reversed(deferred))
 
     def _record_start(self, sequence: Sequence) -> None:
         sequence.scheduled_at, sequence.cached_tokens = time.monotonic(), sequence.computed
-        if self._cache_prefixes:
+        if self.cache.cache_prefixes:
             self.stats.prefix_queries += len(sequence.tokens)
             self.stats.prefix_hits += sequence.computed
-
-    def _is_being_read(self, sequence: Sequence, tokens: int) -> bool:
-        """Whether a running sequence is about to cache this one's first tokens."""
-        return any(
-            other.computed < tokens <= len(other.tokens)
-            and other.root is sequence.root
-            and other.tokens[:tokens] == sequence.tokens[:tokens]
-            for other in self.running
-        )
 
     def _add_drafts(self, slices: list[Slice], spare: int) -> None:
         for part in slices:
@@ -162,15 +118,19 @@ class Scheduler:
             most = min(spare // len(slices), sequence.job.max_tokens - sequence.generated - 1)
             if most > 0:
                 draft = sequence.drafter.propose(sequence.tokens, most)
-                if self._grow(sequence, len(sequence.tokens) + len(draft)):
+                if draft and self.cache.reserve(sequence.cache, len(draft)):
                     part.draft = draft
+
+
+def _priority(sequence: Sequence) -> int:
+    return sequence.job.priority
 
 
 def _share_out(reading: list[Sequence], budget: int) -> list[Slice]:
     """Half goes to the oldest prompt and the rest to the shortest, so neither kind waits long."""
     counts = dict.fromkeys(reading, 0)
     turns = [(reading[0], (budget + 1) // 2)]
-    turns += [(sequence, budget) for sequence in sorted(reading, key=lambda s: s.pending)]
+    turns += [(s, budget) for s in sorted(reading, key=lambda s: (_priority(s), s.pending))]
     for sequence, most in turns:
         end = min(len(sequence.tokens), sequence.first_wanted + _MOST_SCORED_TOKENS)
         extra = min(most, budget, end - sequence.computed - counts[sequence])

@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.engine.cache.blocks import Prefix
+from treadle.engine.cache.manager import Allocation
 from treadle.engine.grammar import Constraint
 from treadle.engine.speculation import Drafter
 from treadle.messages import FinishReason, Job, Score
@@ -15,16 +15,22 @@ class Sequence:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.tokens = array("i", job.prompt + job.generated)
-        self.computed = 0  # tokens whose keys and values are in the cache
-        self.blocks: list[int] = []
-        self.root = Prefix()  # of the cached prefixes that it may share
-        self.prefixes: list[Prefix] = []  # one for each full block
+        self.cache = Allocation(self.tokens, len(job.prompt))
         self.prompt_scores: list[Score] = []
         self.drafter = Drafter()
         self.constraint: Constraint | None = None
         self.is_complete = False  # its grammar allows nothing more
         self.scheduled_at = 0.0
         self.cached_tokens = 0
+
+    @property
+    def computed(self) -> int:
+        """How many of its tokens are in the cache."""
+        return self.cache.computed
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.cache.tables)
 
     @property
     def generated(self) -> int:

@@ -3,21 +3,20 @@
 import time
 
 from treadle.engine.batching import make_batch
+from treadle.engine.cache.manager import CacheManager
+from treadle.engine.cache.size import WARM_UP_TOKENS
 from treadle.engine.model import Model
 from treadle.engine.sampling import draw_tokens
-from treadle.engine.scheduler import Slice
+from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import Sequence
 from treadle.errors import TreadleError, describe
 from treadle.messages import Job
 
-# Kernels change their method with the size of the batch.
-_SMALL_BATCH, _LARGE_BATCH = 1, 64
-
 
 def warm_up(model: Model) -> float:
     """Returns the seconds that a token takes in a large batch."""
-    large = min(_LARGE_BATCH, model.limits.max_model_len)
-    _try_batch(model, _SMALL_BATCH)
+    large = min(WARM_UP_TOKENS, model.limits.max_model_len)
+    _try_batch(model, 1)  # kernels change their method with the size of the batch
     start = time.perf_counter()
     _try_batch(model, large)
     return (time.perf_counter() - start) / large
@@ -27,12 +26,14 @@ def _try_batch(model: Model, tokens: int) -> None:
     cache_ops = model.kernels.cache
     prompt = [token % model.limits.vocab_size for token in range(tokens)]
     sequence = Sequence(Job(id=0, prompt=prompt, max_tokens=1, temperature=1, top_p=0.9))
-    sequence.blocks = list(range(-(-tokens // cache_ops.block_size)))
-    slices = [Slice(sequence, tokens)]
+    scheduler = Scheduler(CacheManager(model.cache_shape), 1, lambda _: tokens, speculate=False)
+    scheduler.add(sequence)
+    slices = scheduler.schedule().slices
     try:
         logits = model.step(make_batch(slices, cache_ops.block_size))
         [[draw]] = draw_tokens(slices, logits, model.kernels.sampler)
-        cache_ops.copy_block(model.cache, 0, min(1, model.blocks - 1))
+        for cache, blocks in zip(model.caches.groups, model.cache_shape.blocks, strict=True):
+            cache_ops.copy_block(cache, 0, min(1, blocks - 1))
     except Exception as error:
         raise TreadleError(
             f"The backend failed its start-up test on {tokens} tokens ({describe(error)}). "

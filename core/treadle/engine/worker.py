@@ -84,6 +84,8 @@ def introduce(engine: "Engine", config: EngineConfig) -> wire.Ready:
         blocks=model.blocks,
         block_size=model.kernels.cache.block_size,
         prefix_caching=config.enable_prefix_caching,
+        execution="interpreted" if model.interpreted_because else "compiled",
+        interpreted_because=model.interpreted_because,
     )
     return wire.Ready(model.limits, description)
 

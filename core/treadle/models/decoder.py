@@ -20,7 +20,7 @@ from treadle.backend import (
     SoftCap,
     Split,
 )
-from treadle.models.layout import ModelLayout, ProgramBuilder
+from treadle.models.layout import KvLayer, ModelLayout, ProgramBuilder
 from treadle.models.names import LLAMA, Names
 
 
@@ -69,9 +69,7 @@ def lay_out(model: Decoder) -> ModelLayout:
         weights=op.weights,
         vocab_size=model.vocab_size,
         context=model.context,
-        layers=len(model.layers),
-        kv_heads=model.kv_heads,
-        head_size=model.head_size,
+        kv_layers=(KvLayer(model.kv_heads, model.head_size),) * len(model.layers),
     )
 
 

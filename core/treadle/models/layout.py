@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from treadle.backend import Op, Program
 
@@ -25,15 +26,22 @@ class WeightSource:
         return math.prod(self.shape)
 
 
+class KvLayer(NamedTuple):
+    """What one layer keeps of each token."""
+
+    kv_heads: int
+    head_size: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelLayout:
     program: Program
     weights: dict[str, WeightSource]
     vocab_size: int
     context: int
-    layers: int
-    kv_heads: int
-    head_size: int
+    # By the `layer` of the program's cache ops, which all use group 0 until the model is loaded.
+    kv_layers: tuple[KvLayer, ...]
+    state_size: int = 0  # the floats that the recurrent ops keep for one sequence
 
 
 class ProgramBuilder:

@@ -26,8 +26,8 @@ from treadle.quantization.passages import (
     read_originals,
     read_text,
     stages,
-    whole_batch,
 )
+from treadle.runtime.executable import lone_batch
 from treadle.text.loading import open_tokenizer
 
 _ROWS = 64  # of logits at a time
@@ -118,8 +118,10 @@ def backend_predictor(
     config: EngineConfig, folder: Path, longest: int
 ) -> Callable[[Sequence[int]], Tensor]:
     """The logits for each token of a passage, from the kernels that serve the model."""
-    model = load_model(replace(config, max_model_len=longest, max_num_seqs=1), folder)
-    return lambda tokens: model.step(whole_batch(tokens, model.kernels.cache.block_size))
+    limits = replace(config, max_model_len=longest, max_num_batched_tokens=longest, max_num_seqs=1)
+    model = load_model(limits, folder)
+    sizes = model.kernels.cache.block_size, len(model.caches.groups)
+    return lambda tokens: model.step(lone_batch(tokens, *sizes))
 
 
 def _find_original(config: EngineConfig, folder: Path, named: str | None) -> tuple[str, Path]:
@@ -137,8 +139,8 @@ def _find_original(config: EngineConfig, folder: Path, named: str | None) -> tup
     return config.model, folder
 
 
-def _sizes(layout: ModelLayout) -> tuple[int, ...]:
-    return layout.vocab_size, layout.layers, layout.kv_heads, layout.head_size
+def _sizes(layout: ModelLayout) -> tuple[object, ...]:
+    return layout.vocab_size, layout.kv_layers, layout.state_size
 
 
 def _original_logits(

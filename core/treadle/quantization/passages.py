@@ -11,31 +11,38 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from treadle.backend import Attention, Batch, CacheSpec, CacheWrite, Linear, Op, Weight
+from treadle.backend import (
+    Attention,
+    Caches,
+    CacheSpec,
+    CacheWrite,
+    GroupAttention,
+    GroupWrite,
+    Linear,
+    Op,
+    Program,
+    Weight,
+)
 from treadle.checkpoints import folder
 from treadle.checkpoints.checkpoint import Checkpoint
 from treadle.errors import TreadleError
 from treadle.models.layout import ModelLayout, WeightSource
 from treadle.models.loading import read_values, read_weight
 from treadle.models.planning import checked
+from treadle.runtime.executable import lone_batch
 from treadle.runtime.interpreter import Interpreter
 from treadle.runtime.kernels import Kernels
-from treadle.runtime.reference import CanonicalWeights, PagedCache, attention, draw_tokens, matmul
+from treadle.runtime.reference import (
+    Cache,
+    PagedCache,
+)
 from treadle.text.tokenizer import Tokenizer
 
 PASSAGE_TOKENS = 512
 # A tokenizer needs some hundred bytes for each character, so a long text is given to it in pieces.
 _PIECE = 1 << 18
 Weights = Mapping[str, Weight | Tensor]
-
-_REFERENCE = Kernels(
-    weights=CanonicalWeights(),
-    matmul=matmul,
-    cache=PagedCache(),
-    attention=attention,
-    sampler=draw_tokens,
-    compile=lambda *_: None,
-)
+_CacheOp = CacheWrite | Attention | GroupWrite | GroupAttention
 
 
 def read_text(path: Path) -> str:
@@ -99,40 +106,37 @@ def quantized_formats(checkpoint: Checkpoint, layout: ModelLayout) -> set[str]:
     return {stored.format for stored in parts if stored.is_quantized}
 
 
-def whole_batch(tokens: Sequence[int], block_size: int) -> Batch:
-    """One sequence from its start, in the cache's first blocks, with logits for every token."""
-    positions = torch.arange(len(tokens), dtype=torch.int32)
-    return Batch(
-        tokens=torch.tensor(tokens, dtype=torch.int32),
-        positions=positions,
-        slots=positions,
-        starts=torch.tensor([0, len(tokens)], dtype=torch.int32),
-        block_tables=positions[None, : -(-len(tokens) // block_size)],
-        logit_rows=positions,
-    )
-
-
 class Passage:
     """Some tokens on their way through a model, in float32."""
 
     def __init__(self, layout: ModelLayout, tokens: Sequence[int]) -> None:
-        self._program = layout.program
-        self._last_reader = {name: op for op in layout.program.ops for name in op.inputs}
-        self._batch = whole_batch(tokens, PagedCache.block_size)
-        # No layer's keys are read again once the next has begun, so all share one layer's room.
-        spec = CacheSpec(
-            layers=1, kv_heads=layout.kv_heads, head_size=layout.head_size, dtype="float32"
-        )
-        self._cache = PagedCache().allocate(spec, self._batch.block_tables.shape[1])
+        ops, self._layout = layout.program.ops, layout
+        self._last_reader = {name: op for op in ops for name in op.inputs}
+        self._last_user = {op.layer: op for op in ops if isinstance(op, _CacheOp)}
+        self._batch = lone_batch(tokens, PagedCache.block_size, groups=1)
+        # Each layer has a cache of its own, until the last layer that shares it has run.
+        self._caches: dict[int, Cache] = {}
         self.values: dict[str, Tensor] = {}
 
     def advance(self, ops: Sequence[Op], weights: Weights) -> None:
-        interpreter = Interpreter(_REFERENCE, self._program, weights, self._cache)
+        # A passage starts from zeros and keeps no state, so there are no slots.
+        states = torch.empty(0, self._layout.state_size)
         for op in ops:
-            inputs = [self.values[name] for name in op.inputs]
-            shared = replace(op, layer=0) if isinstance(op, Attention | CacheWrite) else op
-            results = interpreter.run_op(shared, inputs, self._batch)
+            inputs, groups, alone = [self.values[name] for name in op.inputs], [], op
+            if isinstance(op, _CacheOp):
+                groups, alone = [self._cache_for(op)], replace(op, layer=0)
+            caches = Caches(groups=tuple(groups), states=states)
+            interpreter = Interpreter(Kernels(), Program(ops=(alone,)), weights, caches)
+            results = interpreter.run_op(alone, inputs, self._batch)
             self.values.update(zip(op.outputs, results, strict=True))
             for name in set(op.inputs):
                 if self._last_reader[name] is op:
                     del self.values[name]
+
+    def _cache_for(self, op: _CacheOp) -> Cache:
+        if op.layer not in self._caches:
+            sizes = self._layout.kv_layers[op.layer]._asdict()
+            spec = CacheSpec(layers=1, **sizes, dtype="float32")
+            self._caches[op.layer] = PagedCache().allocate(spec, self._batch.block_tables.shape[1])
+        is_last = self._last_user[op.layer] is op
+        return self._caches.pop(op.layer) if is_last else self._caches[op.layer]

@@ -1,7 +1,7 @@
 """Runs a program op by op: a backend's kernels for the large ops, PyTorch for the small ones."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,45 +9,59 @@ from torch import Tensor
 from torch.nn import functional
 
 from treadle.backend import (
+    BASIC_OPS,
     Activation,
     Add,
     Attention,
     Batch,
+    Caches,
     CacheWrite,
+    CausalConv,
     Concat,
+    DeltaRule,
     Embed,
     EmbedPositions,
+    Experts,
     Gated,
+    GroupAttention,
+    GroupWrite,
     LayerNorm,
     Linear,
+    Multiply,
     Op,
     Program,
     Reorder,
     RmsNorm,
     Rotary,
+    Route,
     Scale,
+    ScaleByPosition,
+    ScaleColumns,
     SelectRows,
     SoftCap,
     Split,
 )
+from treadle.runtime import reference, reference_ops
 from treadle.runtime.kernels import Kernels
+from treadle.runtime.reference_ops import FUNCTIONS
 
-_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
+ALL_OPS = BASIC_OPS | {
+    *(Multiply, ScaleColumns, ScaleByPosition, GroupWrite, GroupAttention),
+    *(Route, Experts, CausalConv, DeltaRule),
 }
 
 
 class Interpreter:
     def __init__(
-        self, kernels: Kernels, program: Program, weights: Mapping[str, Any], cache: Any
+        self, kernels: Kernels, program: Program, weights: Mapping[str, Any], caches: Caches
     ) -> None:
+        # By exact type: a subclass would otherwise run as if it added nothing.
+        for kind in {type(op) for op in program.ops} - ALL_OPS:
+            raise NotImplementedError(f"the op {kind.__name__} has no reference form")
         self._kernels = kernels
         self._ops = program.ops
         self._weights = weights
-        self._cache = cache
+        self._caches = caches
         self._last_reader = {name: op for op in program.ops for name in op.inputs}
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -61,7 +75,7 @@ class Interpreter:
         return values[self._ops[-1].outputs[0]]
 
     def run_op(self, op: Op, inputs: list[Tensor], batch: Batch) -> Sequence[Tensor]:
-        kernels, weights = self._kernels, self._weights
+        kernels, weights, caches = self._kernels, self._weights, self._caches
         match op, inputs:
             case Embed(weight=weight), []:
                 return [kernels.weights.rows(weights[weight], batch.tokens)]
@@ -86,15 +100,15 @@ class Interpreter:
             case Rotary() as rotary, [x]:
                 return [_rotate(x, batch.positions, rotary)]
             case CacheWrite(layer=layer), [keys, values]:
-                kernels.cache.write(self._cache, layer, keys, values, batch.slots)
+                kernels.cache.write(caches.groups[0], layer, keys, values, batch.slots)
                 return []
             case Attention() as attention, [x]:
-                return [kernels.attention(self._cache, attention, x, batch)]
+                return [kernels.attention(caches.groups[0], attention, x, batch)]
             case Activation(function=function), [x]:
-                return [_FUNCTIONS[function](x)]
+                return [FUNCTIONS[function](x)]
             case Gated(function=function), [x]:
                 gate, up = x.chunk(2, dim=1)
-                return [_FUNCTIONS[function](gate) * up]
+                return [FUNCTIONS[function](gate) * up]
             case Scale(factor=factor), [x]:
                 return [x * factor]
             case SoftCap(limit=limit), [x]:
@@ -103,7 +117,42 @@ class Interpreter:
                 return [a + b]
             case SelectRows(), [x]:
                 return [x[batch.logit_rows]]
+            case Multiply(function=applied), [x, gate]:
+                return [x * FUNCTIONS[applied](gate)]
+            case ScaleColumns(weight=weight), [x]:
+                return [x * weights[weight]]
+            case ScaleByPosition(growth=growth, period=period), [x]:
+                return [x * (1 + growth * (batch.positions[:, None] // period).log1p())]
+            case GroupWrite(group=group, layer=layer), [keys, values]:
+                slots = _in_group(batch, group).slots
+                kernels.cache.write(caches.groups[group], layer, keys, values, slots)
+                return []
+            case GroupAttention() as in_group, [x]:
+                return [self._attend(in_group, x, batch)]
+            case Route() as route, [logits]:
+                return [reference_ops.route(route, logits, weights)]
+            case Experts() as experts, [x, routes]:
+                return [reference_ops.experts(experts, x, routes, weights, kernels.matmul)]
+            case CausalConv() as conv, [x] if caches.states is not None:
+                return [reference_ops.causal_conv(conv, x, weights, caches.states, batch)]
+            case DeltaRule() as rule, [_, _, _] if caches.states is not None:
+                return [reference_ops.delta_rule(rule, inputs, weights, caches.states, batch)]
         raise NotImplementedError(f"no {type(op).__name__} op takes {len(inputs)} inputs")
+
+    def _attend(self, op: GroupAttention, queries: Tensor, batch: Batch) -> Tensor:
+        plain = Attention(layer=op.layer, scale=op.scale, window=op.window, soft_cap=op.soft_cap)
+        arguments = self._caches.groups[op.group], plain, queries, _in_group(batch, op.group)
+        if op.sinks:
+            return reference.attention(*arguments, self._weights[op.sinks])
+        return self._kernels.attention(*arguments)
+
+
+def _in_group(batch: Batch, group: int) -> Batch:
+    """The batch as a kernel that knows only one cache takes it."""
+    if batch.groups is None:
+        return batch
+    pages = batch.groups[group]
+    return replace(batch, slots=pages.slots, block_tables=pages.block_tables, groups=None)
 
 
 def _rotate(x: Tensor, positions: Tensor, op: Rotary) -> Tensor:

@@ -1,40 +1,66 @@
 """A backend's kernels, with the reference's in place of those that it does not supply."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.backend import (
+    BASIC_OPS,
     AttentionKernel,
     CacheOps,
+    Caches,
+    Device,
     Matmul,
+    Op,
     Program,
     Sampler,
     Setup,
     Step,
     WeightLoader,
 )
-from treadle.backend.hooks import Hooks
-from treadle.runtime.plugins import check_kernel
+from treadle.runtime.plugins import Plugin, check_kernel
 from treadle.runtime.reference import CanonicalWeights, PagedCache, attention, draw_tokens, matmul
 
 
 @dataclass(frozen=True)
 class Kernels:
-    weights: WeightLoader
-    matmul: Matmul
-    cache: CacheOps
-    attention: AttentionKernel
-    sampler: Sampler
-    compile: Callable[[Program, Mapping[str, Any], Any], Step | None]
+    """The defaults are the reference's."""
+
+    weights: WeightLoader = field(default_factory=CanonicalWeights)
+    matmul: Matmul = matmul
+    cache: CacheOps = field(default_factory=PagedCache)
+    attention: AttentionKernel = attention
+    sampler: Sampler = draw_tokens
+    # It knows nothing of `ops`: call `compile`.
+    compile_hook: Callable[[Program, Mapping[str, Any], Caches], Step | None] | None = None
+    ops: frozenset[type[Op]] = frozenset()
+    must_compile: bool = False  # the device declared its ops, and so may decline no program of them
+
+    def why_not_compiled(self, program: Program) -> str | None:
+        if self.compile_hook is None:
+            return "the backend compiles nothing"
+        unknown = dict.fromkeys(type(op).__name__ for op in program.ops if type(op) not in self.ops)
+        return f"the device does not compile {', '.join(unknown)}" if unknown else None
+
+    def compile(self, program: Program, weights: Mapping[str, Any], caches: Caches) -> Step | None:
+        if self.compile_hook is None or self.why_not_compiled(program):
+            return None
+        return self.compile_hook(program, weights, caches)
 
 
-def open_kernels(hooks: Hooks, setup: Setup) -> Kernels:
+def declared_ops(device: Device) -> frozenset[type[Op]]:
+    return BASIC_OPS if device.ops is None else frozenset(device.ops)
+
+
+def open_kernels(plugin: Plugin, setup: Setup) -> Kernels:
+    hooks, compiles = plugin.hooks, "treadle_compile" in plugin.supplied
     opened = hooks.treadle_open(setup=setup)
     runtime = setup if opened is None else opened
 
-    def compile_step(program: Program, weights: Mapping[str, Any], cache: Any) -> Step | None:
-        step = hooks.treadle_compile(runtime=runtime, program=program, weights=weights, cache=cache)
+    def compile_step(program: Program, weights: Mapping[str, Any], caches: Caches) -> Step | None:
+        step = hooks.treadle_compile(
+            runtime=runtime, program=program, weights=weights, cache=caches.groups[0], caches=caches
+        )
         if step is not None:
             check_kernel("step", step, Step)
         return step
@@ -45,7 +71,9 @@ def open_kernels(hooks: Hooks, setup: Setup) -> Kernels:
         cache=hooks.treadle_cache_ops(runtime=runtime) or PagedCache(),
         attention=hooks.treadle_attention(runtime=runtime) or attention,
         sampler=hooks.treadle_sampler(runtime=runtime) or draw_tokens,
-        compile=compile_step,
+        compile_hook=compile_step if compiles else None,
+        ops=declared_ops(setup.device) if compiles else frozenset(),
+        must_compile=setup.device.ops is not None,
     )
     check_kernel("weights", kernels.weights, WeightLoader)
     check_kernel("matmul", kernels.matmul, Matmul)

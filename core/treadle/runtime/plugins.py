@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import pluggy
 
-from treadle.backend import CONTRACT_VERSION, Probe, Unavailable
+from treadle.backend import CONTRACT_VERSION, Op, Probe, Unavailable
 from treadle.backend.hooks import PROJECT, Hooks
 from treadle.errors import TreadleError, describe
 from treadle.runtime.discovery import import_backend
@@ -75,7 +75,12 @@ def _check_contract(manager: pluggy.PluginManager, probe: object) -> None:
             f"it was written for contract version {probe.contract_version}, "
             f"and this Treadle has version {CONTRACT_VERSION}"
         )
+    for op in (op for device in probe.devices for op in device.ops or ()):
+        if not (isinstance(op, type) and issubclass(op, Op)):
+            raise SkewError(f"it declares {op!r:.40} among its ops, which is no class of op")
     supplied = vars(manager.hook)
+    if "treadle_compile" not in supplied and any(device.ops for device in probe.devices):
+        raise SkewError("it declares ops, and has no treadle_compile")
     for name, hook in supplied.items():
         for implementation in hook.get_hookimpls():
             # An optional hook is one that only a later Treadle may know.

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.backend import (
+    ALL_FORMATS,
     CONTRACT_VERSION,
-    WEIGHT_FORMATS,
     Attention,
     Batch,
     CacheSpec,
@@ -38,7 +38,7 @@ def treadle_probe() -> Probe:
         tier="torch",
         score=1,
         memory=available_memory(),
-        formats=tuple(WEIGHT_FORMATS),
+        formats=tuple(ALL_FORMATS),
         cache_dtypes=CACHE_DTYPES,
     )
     return Probe(contract_version=CONTRACT_VERSION, devices=(device,))
@@ -95,20 +95,26 @@ class PagedCache:
                 blocks[:, target] = blocks[:, source].clone()
 
 
-def attention(cache: Cache, op: Attention, queries: Tensor, batch: Batch) -> Tensor:
+def attention(
+    cache: Cache, op: Attention, queries: Tensor, batch: Batch, sinks: Tensor | None = None
+) -> Tensor:
     kv_heads, head_size = cache.entries.shape[-2:]
     results = []
     for table, (start, end) in zip(batch.block_tables, pairwise(batch.starts), strict=True):
         positions = batch.positions[start:end, None]
-        seen = torch.arange(int(positions[-1]) + 1)
+        window = op.window or int(positions[-1]) + 1
+        seen = torch.arange(max(0, int(positions[0]) + 1 - window), int(positions[-1]) + 1)
         slots = table[seen // _BLOCK_SIZE] * _BLOCK_SIZE + seen % _BLOCK_SIZE
         keys, values = cache.read(op.layer, slots).unbind(dim=1)
-        hidden = (seen > positions) | (seen <= positions - (op.window or len(seen)))
         grouped = torch.unflatten(queries[start:end], 1, (kv_heads, -1, head_size))
         scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * op.scale
         if op.soft_cap:
             scores = op.soft_cap * torch.tanh(scores / op.soft_cap)
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
+        scores = scores.masked_fill((seen > positions) | (seen <= positions - window), -torch.inf)
+        if sinks is not None:
+            more = sinks.view(kv_heads, -1, 1, 1).expand(*scores.shape[:3], 1)
+            scores = torch.cat([scores, more], dim=3)
+        weights = scores.softmax(dim=-1)[..., : len(seen)]
         results.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
     return torch.cat(results)
 

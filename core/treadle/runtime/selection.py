@@ -1,13 +1,14 @@
 """Ranks the backends, devices and tiers that meet the settings by their scores."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from treadle.backend import Device
+from treadle.backend import BASIC_OPS, Device, Op
 from treadle.config import EngineConfig
 from treadle.errors import TreadleError
 from treadle.runtime.discovery import installed_backends
+from treadle.runtime.kernels import declared_ops
 from treadle.runtime.plugins import Plugin, load_plugin
 
 _log = logging.getLogger(__name__)
@@ -31,9 +32,15 @@ def load_plugins(backend: str, options: Mapping[str, str] | None = None) -> list
 
 
 def rank_backends(
-    config: EngineConfig, plugins: Sequence[Plugin], formats: Sequence[str] = ()
+    config: EngineConfig,
+    plugins: Sequence[Plugin],
+    formats: Sequence[str] = (),
+    ops: Set[type[Op]] = frozenset(),
 ) -> list[Choice]:
-    """Best first. An explicit setting that cannot be met is an error, never a quiet fallback."""
+    """Best first. An explicit setting that cannot be met is an error, never a quiet fallback.
+
+    A device that declares all of `ops` comes before one that would have to interpret them.
+    """
     offers = [
         (plugin, device)
         for plugin in usable_plugins(config, plugins)
@@ -68,7 +75,8 @@ def rank_backends(
             )
         offers = [offer for offer in offers if set(accepted).intersection(offered_by(offer[1]))]
 
-    offers.sort(key=lambda offer: -offer[1].score)
+    later_ops = ops - BASIC_OPS
+    offers.sort(key=lambda offer: (not later_ops <= declared_ops(offer[1]), -offer[1].score))
     for problem in offers[0][0].probe.unavailable:
         if problem.tier and not problem.broken:
             _log.info("Not using the %s tier: %s", problem.tier, problem.reason)
@@ -120,4 +128,6 @@ def _what_asks_for(format: str, config: EngineConfig) -> str:
 def _reason(config: EngineConfig, offers: list[tuple[Plugin, Device]]) -> str:
     if config.cpu_isa != "auto":
         return "set by --cpu-isa"
-    return "the highest score of " + ", ".join(f"{p.name}/{d.tier} {d.score}" for p, d in offers)
+    is_best = offers[0][1].score == max(device.score for _, device in offers)
+    why = "the highest score of " if is_best else "the best that compiles this model, of "
+    return why + ", ".join(f"{p.name}/{d.tier} {d.score}" for p, d in offers)

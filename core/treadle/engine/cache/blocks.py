@@ -1,9 +1,9 @@
-"""Hands out cache blocks, and remembers which prefixes the full ones hold."""
+"""Hands out the cache's blocks, and remembers which prefixes the full ones hold."""
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from weakref import WeakValueDictionary
 
 _FEWEST_WORTH_COPYING = 4
 
@@ -12,43 +12,68 @@ _FEWEST_WORTH_COPYING = 4
 class Prefix:
     """A node in the tree of cached prefixes. Keys are the tokens themselves, so none collide."""
 
-    block: int = -1
     key: bytes = b""
     parent: "Prefix | None" = None
     children: "dict[bytes, Prefix]" = field(default_factory=dict)
+    blocks: "dict[BlockPool, int]" = field(default_factory=dict)  # of the pools that still have one
+
+    def child(self, tokens: "array[int]") -> "Prefix":
+        key = tokens.tobytes()
+        if key not in self.children:
+            self.children[key] = Prefix(key, self)
+        return self.children[key]
+
+    def path(self, tokens: "array[int]", block_size: int) -> "list[Prefix]":
+        """The nodes below this one that these tokens begin with."""
+        path, node = [], self
+        for start in range(0, len(tokens), block_size):
+            child = node.children.get(tokens[start : start + block_size].tobytes())
+            if child is None:
+                break
+            path.append(node := child)
+        return path
+
+    def nearest_child(
+        self, tokens: "array[int]", is_usable: "Callable[[Prefix], bool]"
+    ) -> "tuple[Prefix | None, int]":
+        """The child that begins with most of these tokens, and with how many."""
+        best: tuple[Prefix | None, int] = None, 0
+        candidates = list(self.children.values())
+        for length in range(_FEWEST_WORTH_COPYING, len(tokens) + 1):
+            start = tokens[:length].tobytes()
+            candidates = [child for child in candidates if child.key.startswith(start)]
+            if not (usable := next(filter(is_usable, candidates), None)):
+                break
+            best = usable, length
+        return best
+
+    def prune(self) -> None:
+        """Takes it out of the tree if it holds nothing and leads nowhere, and so on upwards."""
+        node = self
+        while (parent := node.parent) and not node.blocks and not node.children:
+            del parent.children[node.key]
+            node.parent, node = None, parent
 
 
 class BlockPool:
-    def __init__(self, blocks: int, block_size: int) -> None:
-        self.block_size = block_size
-        # A tree for each salt. Its root lives for as long as a block or a sequence refers to it.
-        self._roots: WeakValueDictionary[str | None, Prefix] = WeakValueDictionary()
-        self._users = [0] * blocks
+    """The blocks of one cache group, or the slots of the recurrent state."""
+
+    def __init__(self, blocks: range) -> None:
+        self.size = len(blocks)
+        self._users = [0] * blocks.stop
         self._prefixes: dict[int, Prefix] = {}
         # A stack, so that memory is reused before more of it is touched.
-        self._blank = list(reversed(range(blocks)))
+        self._blank = list(reversed(blocks))
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unused, oldest first
 
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def root(self, salt: str | None) -> Prefix:
-        return self._roots.setdefault(salt, Prefix())
-
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
-
     def allocate(self) -> int:
-        if self._blank:
-            block = self._blank.pop()
-        else:
-            block, _ = self._idle.popitem(last=False)
-            evicted = self._prefixes.pop(block)
-            if evicted.parent:
-                del evicted.parent.children[evicted.key]
-            evicted.parent = None
-        self._users[block] = 1
+        if not self._blank:
+            self.forget(self._prefixes[next(iter(self._idle))])
+        self._users[block := self._blank.pop()] = 1
         return block
 
     def is_idle(self, block: int) -> bool:
@@ -58,41 +83,28 @@ class BlockPool:
         self._idle.pop(block, None)
         self._users[block] += 1
 
-    def release(self, blocks: list[int]) -> None:
-        # Last block first: a prefix is then evicted from its end, and its start stays useful.
-        for block in reversed(blocks):
-            self._users[block] -= 1
-            if self._users[block] > 0:
-                continue
-            if block in self._prefixes:
-                self._idle[block] = None
-            else:
-                self._blank.append(block)
+    def release(self, block: int, evict_first: bool = False) -> None:
+        self._users[block] -= 1
+        if self._users[block] > 0:
+            return
+        if block in self._prefixes:
+            self._idle[block] = None
+            self._idle.move_to_end(block, last=not evict_first)
+        else:
+            self._blank.append(block)
 
-    def remember(self, parent: Prefix, tokens: "array[int]", block: int) -> Prefix:
-        """Record that `block` holds these tokens after `parent`, unless another already does."""
-        key = tokens.tobytes()
-        if key not in parent.children:
-            parent.children[key] = self._prefixes[block] = Prefix(block, key, parent)
-        return parent.children[key]
+    def remember(self, prefix: Prefix, block: int) -> bool:
+        """Records that `block` holds this prefix's end. False if another already does."""
+        if self in prefix.blocks:
+            return False
+        prefix.blocks[self], self._prefixes[block] = block, prefix
+        return True
 
-    def match(self, root: Prefix, tokens: "array[int]") -> list[Prefix]:
-        """The cached blocks that these tokens begin with."""
-        path, node = [], root
-        for start in range(0, len(tokens), self.block_size):
-            child = node.children.get(tokens[start : start + self.block_size].tobytes())
-            if child is None:
-                break
-            path.append(node := child)
-        return path
-
-    def match_part(self, parent: Prefix, tokens: "array[int]") -> tuple[int, int]:
-        """The block after `parent` that begins with most of these tokens, and with how many."""
-        best, candidates = (-1, 0), list(parent.children.values())
-        for length in range(_FEWEST_WORTH_COPYING, len(tokens) + 1):
-            start = tokens[:length].tobytes()
-            candidates = [child for child in candidates if child.key.startswith(start)]
-            if not candidates:
-                break
-            best = candidates[0].block, length
-        return best
+    def forget(self, prefix: Prefix) -> None:
+        if (block := prefix.blocks.pop(self, None)) is None:
+            return
+        del self._prefixes[block]
+        prefix.prune()
+        if block in self._idle:
+            del self._idle[block]
+            self._blank.append(block)

@@ -1,7 +1,11 @@
-"""How large the KV cache is, and so how long a context can be."""
+"""How large the cache and each of its parts are, and so how long a context can be."""
 
 import logging
-from collections.abc import Callable
+import math
+import operator
+import sys
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from treadle.config import EngineConfig, format_size, parse_size
@@ -9,14 +13,53 @@ from treadle.errors import TreadleError
 
 _log = logging.getLogger(__name__)
 _USUAL_BYTES = 4_000_000_000
+_USUAL_SEQUENCES, _USUAL_TOKENS, _AMPLE_CONTEXT = 16, 2048, 8192
+_STATES_IN_A_STEP = 2  # one is read and another written
+_STATES_FOR_EACH = 4  # with room for snapshots
+WARM_UP_TOKENS = 64
 _WEIGHTS_SHARE = 0.95  # loading, the steps and the least of caches need the rest
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheCosts:
+    """What a model's cache is made of."""
+
+    block_size: int
+    block_bytes: tuple[int, ...]  # for each group
+    windows: tuple[int | None, ...]
+    state_bytes: int = 0  # of one slot
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheShape:
+    block_size: int
+    blocks: tuple[int, ...]  # for each group
+    windows: tuple[int | None, ...]
+    step_tokens: int  # the most that one sequence has in a step
+    state_slots: int = 0
+
+    @property
+    def longest_sequence(self) -> int:
+        def holds(blocks: int, window: int | None) -> int:
+            if not window:
+                return blocks * self.block_size
+            slides = blocks > _window_blocks(window, self.step_tokens, self.block_size)
+            return sys.maxsize if slides else (blocks - 1) * self.block_size
+
+        return min(map(holds, self.blocks, self.windows))
 
 
 @dataclass(frozen=True)
 class CachePlan:
-    blocks: int
+    shape: CacheShape
+    size: int
     context: int
     reason: str
+
+
+def _window_blocks(window: int, step_tokens: int, block_size: int) -> int:
+    """The most that a sequence holds at once. Neither end need lie on a block's edge."""
+    return math.ceil((window + step_tokens) / block_size) + 1
 
 
 def usable_memory(config: EngineConfig, memory: int, on_card: bool) -> int:
@@ -49,8 +92,7 @@ def plan_cache(
     model_context: int,
     memory: int,
     weight_bytes: int,
-    block_size: int,
-    block_bytes: int,
+    costs: CacheCosts,
     on_card: bool = False,
 ) -> CachePlan:
     """`memory` is what is free. A card has no other use for it, so there the cache takes more."""
@@ -59,39 +101,115 @@ def plan_cache(
         raise TreadleError(
             f"--max-model-len {context} is over the model's context of {model_context}. Lower it."
         )
-    spare = memory - weight_bytes
-    one_context = -(-context // block_size) * block_bytes
+    needs = _Needs(costs, max(WARM_UP_TOKENS, config.max_num_batched_tokens))
+    size, reason = _choose_size(config, needs, context, memory, weight_bytes, on_card)
+
+    fitting = needs.longest_context(size, context)
+    if fitting == 0 or (config.max_model_len and fitting < context):
+        raise TreadleError(
+            f"A KV cache of {format_size(size)} holds {fitting} tokens, and a context of "
+            f"{context} needs {format_size(needs.one_sequence(context))}. "
+            "Raise --kv-cache-memory or lower --max-model-len."
+        )
+    # One very long context must not leave the others without their windows and states.
+    for_others = min(size // 4, _USUAL_SEQUENCES * needs.each_more(context))
+    if not config.max_model_len:
+        beside_others = needs.longest_context(size - for_others, context)
+        fitting = min(fitting, max(beside_others, _AMPLE_CONTEXT))
+    if fitting < context:
+        _log.warning(
+            "The context is %d tokens, not the model's %d, as the KV cache holds no more. "
+            "Raise --kv-cache-memory for a longer one.",
+            *(fitting, context),
+        )
+    shape = needs.divide(size, fitting, for_others, 2 * config.max_num_seqs)
+    return CachePlan(shape, needs.bytes_of(shape.blocks, shape.state_slots), fitting, reason)
+
+
+def _choose_size(
+    config: EngineConfig,
+    needs: "_Needs",
+    context: int,
+    memory: int,
+    weight_bytes: int,
+    on_card: bool,
+) -> tuple[int, str]:
+    spare, one_context = memory - weight_bytes, needs.one_sequence(context)
     if config.kv_cache_memory is not None:
-        size, reason = parse_size(config.kv_cache_memory), "set by --kv-cache-memory"
-        if size > spare:
+        if (size := parse_size(config.kv_cache_memory)) > spare:
             raise TreadleError(
                 f"--kv-cache-memory is {format_size(size)}, and the weights leave "
                 f"{format_size(spare)}. Lower it."
             )
+        return size, "set by --kv-cache-memory"
+    each = one_context + 2 * needs.each_more(context)
+    limits = [(config.max_num_seqs * each, "all that --max-num-seqs can fill")]
+    if on_card:
+        share = usable_memory(config, memory, on_card) - weight_bytes
+        limits.append((max(0, share), "what --gpu-memory-utilization leaves"))
     else:
-        limits = [(config.max_num_seqs * one_context, "all that --max-num-seqs can fill")]
-        if on_card:
-            share = usable_memory(config, memory, on_card) - weight_bytes
-            limits.append((max(0, share), "what --gpu-memory-utilization leaves"))
-        else:
-            limits.append(max((_USUAL_BYTES, "the default"), (one_context, "one whole context")))
-            room = (spare // 2, "half of the memory that the weights leave")
-            # A context that was asked for may take more than half, if it fits.
-            asked = config.max_model_len and one_context <= spare * 0.9
-            limits.append(max(room, (one_context if asked else 0, "one whole context")))
-        size, reason = min(limits)
+        whole = one_context + _USUAL_SEQUENCES * needs.each_more(context)
+        limits.append(max((_USUAL_BYTES, "the default"), (whole, "one whole context")))
+        room = (spare // 2, "half of the memory that the weights leave")
+        # A context that was asked for may take more than half, if it fits.
+        asked = config.max_model_len and one_context <= spare * 0.9
+        limits.append(max(room, (one_context if asked else 0, "one whole context")))
+    return min(limits)
 
-    blocks = size // block_bytes
-    if (tokens := blocks * block_size) < context:
-        if config.max_model_len or blocks == 0:
-            raise TreadleError(
-                f"A KV cache of {format_size(size)} holds {tokens} tokens, and a context of "
-                f"{context} needs {format_size(one_context)}. "
-                "Raise --kv-cache-memory or lower --max-model-len."
-            )
-        _log.warning(
-            "The context is %d tokens, not the model's %d, as the KV cache holds no more. "
-            "Raise --kv-cache-memory for a longer one.",
-            *(tokens, context),
+
+@dataclass(frozen=True)
+class _Needs:
+    """Full attention's part grows with the tokens. Windows and states grow with the sequences."""
+
+    costs: CacheCosts
+    step_tokens: int
+
+    def bytes_of(self, blocks: Sequence[int], state_slots: int) -> int:
+        in_blocks = sum(map(operator.mul, blocks, self.costs.block_bytes))
+        return in_blocks + state_slots * self.costs.state_bytes
+
+    def one_sequence(self, context: int) -> int:
+        return self.bytes_of(self._least_blocks(context), _STATES_IN_A_STEP)
+
+    def each_more(self, context: int) -> int:
+        """The windows and states of one more sequence."""
+        pairs = zip(self._held(context), self.costs.windows, strict=True)
+        return self.bytes_of([held if window else 0 for held, window in pairs], _STATES_FOR_EACH)
+
+    def longest_context(self, size: int, most: int) -> int:
+        return bisect_right(range(1, most + 1), size, key=self.one_sequence)
+
+    def divide(self, size: int, context: int, for_others: int, most_sequences: int) -> CacheShape:
+        """What one whole context leaves is shared out as if among sequences of a usual length."""
+        costs, left = self.costs, size - self.one_sequence(context)
+        full_block = self.bytes_of([window is None for window in costs.windows], 0)
+        usual = math.ceil(min(context, _USUAL_TOKENS) / costs.block_size) * full_block
+        more = 0.0
+        if each := self.each_more(context):
+            more = min(max(left / (each + usual), min(left, for_others) / each), most_sequences)
+        slots = _STATES_IN_A_STEP + int(more * _STATES_FOR_EACH) if costs.state_bytes else 0
+        blocks = [
+            least + int(more * (least - 1)) if window else least
+            for least, window in zip(self._least_blocks(context), costs.windows, strict=True)
+        ]
+        extra = (size - self.bytes_of(blocks, slots)) // full_block if full_block else 0
+        return CacheShape(
+            block_size=costs.block_size,
+            blocks=tuple(n if w else n + extra for n, w in zip(blocks, costs.windows, strict=True)),
+            windows=costs.windows,
+            step_tokens=self.step_tokens,
+            state_slots=slots,
         )
-    return CachePlan(blocks, min(context, tokens), reason)
+
+    def _held(self, context: int) -> list[int]:
+        size = self.costs.block_size
+        whole = math.ceil(context / size)
+        return [
+            min(whole, _window_blocks(window, self.step_tokens, size)) if window else whole
+            for window in self.costs.windows
+        ]
+
+    def _least_blocks(self, context: int) -> list[int]:
+        """With a window's block of zeros."""
+        pairs = zip(self._held(context), self.costs.windows, strict=True)
+        return [held + bool(window) for held, window in pairs]

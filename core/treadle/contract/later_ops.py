@@ -1,0 +1,343 @@
+"""Checks of the ops that a device may declare, each against its formula in float64."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from treadle.backend import (
+    Batch,
+    Caches,
+    CacheSpec,
+    CausalConv,
+    Concat,
+    DeltaRule,
+    Embed,
+    Experts,
+    GroupAttention,
+    GroupPages,
+    GroupWrite,
+    Multiply,
+    Op,
+    Route,
+    ScaleByPosition,
+    ScaleColumns,
+    SelectRows,
+    Split,
+    Weight,
+)
+from treadle.contract.assertions import ROUNDING, checked_step, require, require_close, unchanged
+from treadle.contract.inputs import Pages, Random, Span, gather, indexes
+from treadle.contract.ops import FORMULAS
+from treadle.contract.weights import encode, fitting_columns
+from treadle.models.layout import ProgramBuilder
+from treadle.runtime import reference
+from treadle.runtime.kernels import Kernels
+
+_LENGTHS = (75, 9)
+# As a scheduler might cut them up: a first chunk, a mixed batch, and steps of a few tokens and one.
+_STEPS = (
+    (Span(0, 0, 2),),
+    (Span(1, 0, 8), Span(0, 2, 71)),
+    (Span(0, 71, 74), Span(1, 8, 9)),
+    (Span(0, 74, 75),),
+)
+_WHOLE = ((Span(0, 0, 75),), (Span(1, 0, 9),))
+_FLOAT32_ERROR = 3e-5
+_ROUNDED_ERROR = 0.05  # of a row's largest value, where activations or keys are rounded to 8 bits
+_STATE = 16  # the floats before an op's own, which it must leave alone
+
+
+@dataclass(frozen=True)
+class Trial:
+    kernels: Kernels
+    format: str
+    cache_dtype: str
+    dtype: str
+    crowd: Kernels | None = None  # with more threads, if the results must be the same to the bit
+
+
+class Case(NamedTuple):
+    name: str
+    op: type[Op]
+    body: Callable[[Trial], None]
+
+
+class _Model:
+    """A few ops over embedded rows. `inputs` are their names, and `given` their values."""
+
+    def __init__(self, trial: Trial, *widths: int) -> None:
+        self.trial, self.random, self.op = trial, Random(), ProgramBuilder()
+        self.weights: dict[str, Weight | Tensor] = {}
+        self.groups = [CacheSpec(layers=1, kv_heads=1, head_size=32, dtype=trial.cache_dtype)]
+        self.state_size = 0
+        self._tokens = list(indexes(range(sum(_LENGTHS))).split(list(_LENGTHS)))
+        columns = fitting_columns(sum(widths) + 1, trial.format)
+        table = self.matrix("table", sum(_LENGTHS), columns, 1)
+        split = Split(widths=(*widths, columns - sum(widths)))
+        self.inputs = self.op.emit(split, (self.op(Embed(weight="table")),), len(widths) + 1)[:-1]
+        self.given = table.split(list(split.widths), dim=1)[:-1]
+
+    def vector(self, name: str, size: int) -> Tensor:
+        self.weights[name] = values = self.random.normal(size)
+        return values.double()
+
+    def matrix(self, name: str, rows: int, columns: int, size: float) -> Tensor:
+        weight = encode(self.random.normal(rows, columns) * size, self.trial.format)
+        self.weights[name] = weight
+        return weight.dequantize().double()
+
+    def verify(self, result: str, wanted: Tensor, is_rounded: bool = False) -> None:
+        self.op(SelectRows(), result)
+        got, error = self._run(self.trial.kernels, _STEPS), 4 * ROUNDING[self.trial.dtype]
+        error += _ROUNDED_ERROR if is_rounded else _FLOAT32_ERROR
+        require_close(
+            got, wanted, error * wanted.abs().amax(dim=1, keepdim=True) + 1e-6, "in steps"
+        )
+        if self.trial.crowd:
+            require_close(self._run(self.trial.crowd, _WHOLE), got, 0, "whole against in steps")
+
+    def _run(self, kernels: Kernels, steps: Sequence[Sequence[Span]]) -> Tensor:
+        program = self.op.program()
+        if kernels.why_not_compiled(program) and any(vars(op).get("sinks") for op in program.ops):
+            kernels = replace(kernels, cache=reference.PagedCache(), attention=reference.attention)
+        weights: dict[str, Any] = {
+            name: kernels.weights.load(weight) if isinstance(weight, Weight) else weight
+            for name, weight in self.weights.items()
+        }
+        # Each group scatters its blocks in its own way.
+        size = kernels.cache.block_size
+        pages = [Pages(size, (*_LENGTHS, *[size] * 2 * i)) for i in range(len(self.groups))]
+        pairs = zip(self.groups, pages, strict=True)
+        groups = tuple(kernels.cache.allocate(spec, each.blocks) for spec, each in pairs)
+        states = torch.full((sum(_LENGTHS), _STATE + self.state_size), torch.nan)
+        caches = Caches(groups=groups, states=states if self.state_size else None)
+        step, rows = checked_step(kernels, program, weights, caches), {}
+        for spans in steps:
+            batch, before = self._batch(spans, pages), states.clone()
+            for _ in range(2):  # a step that is run again must not count twice
+                with unchanged(batch):
+                    logits = step(batch).clone()
+            if batch.state_targets is not None:
+                targets = batch.state_targets[batch.state_targets >= 0]
+                before[targets, _STATE:] = states[targets, _STATE:]
+                is_same = torch.equal(before.view(torch.int32), states.view(torch.int32))
+                require(is_same, "it wrote a state that was not its target")
+            rows |= dict(zip(batch.tokens.tolist(), logits, strict=True))
+        return torch.stack([rows[token] for token in sorted(rows)])
+
+    def _batch(self, spans: Sequence[Span], pages: Sequence[Pages]) -> Batch:
+        """A token's id is also the slot of the state after it."""
+        spans = [span._replace(first=self._resume_at(span)) for span in spans]
+        first, *others = batches = [
+            each.batch(spans, gather(self._tokens, spans)) for each in pages
+        ]
+        if others:
+            groups = (GroupPages(slots=b.slots, block_tables=b.block_tables) for b in batches)
+            return replace(first, groups=tuple(groups))
+        if not self.state_size:
+            return first
+        sources = (int(self._tokens[s.sequence][s.first - 1]) if s.first else -1 for s in spans)
+        is_kept = torch.isin(first.positions + 1, indexes([2, 8, 40, 71, 72, 73, 74]))
+        targets = torch.where(is_kept, first.tokens, -1)
+        return replace(first, state_sources=indexes(sources), state_targets=targets)
+
+    def _resume_at(self, span: Span) -> int:
+        """Two steps go back to states from the middle of a batch: a snapshot, and a draft's."""
+        return {71: 40, 74: 72}.get(span.first, span.first) if self.state_size else span.first
+
+
+def _each_sequence(formula: Callable[..., Tensor], *given: Tensor) -> Tensor:
+    edges = pairwise([0, _LENGTHS[0], sum(_LENGTHS)])
+    return torch.cat([formula(*(values[start:end] for values in given)) for start, end in edges])
+
+
+def _multiply(trial: Trial) -> None:
+    model = _Model(trial, 39, 39, 1)
+    (x, gate, one), op, results, wanted = model.given, model.op, [], []
+    formulas: Mapping[Any, Any] = {None: lambda x: x, "sigmoid": torch.sigmoid, **FORMULAS}
+    for name, formula in formulas.items():
+        for values, source in ((gate, model.inputs[1]), (one, model.inputs[2])):
+            results.append(op(Multiply(function=name), model.inputs[0], source))
+            wanted.append(x * formula(values))
+    model.verify(op(Concat(), *results), torch.cat(wanted, dim=1))
+
+
+def _scale_columns(trial: Trial) -> None:
+    model = _Model(trial, 39)
+    wanted = model.given[0] * model.vector("each", 39) * model.vector("all", 1)
+    x = model.op(ScaleColumns(weight="each"), *model.inputs)
+    model.verify(model.op(ScaleColumns(weight="all"), x), wanted)
+
+
+def _scale_by_position(trial: Trial) -> None:
+    def formula(x: Tensor) -> Tensor:
+        return x * x.new_tensor([[1 + 0.3 * math.log(1 + p // 7)] for p in range(len(x))])
+
+    model = _Model(trial, 39)
+    result = model.op(ScaleByPosition(growth=0.3, period=7), *model.inputs)
+    model.verify(result, _each_sequence(formula, *model.given))
+
+
+def _routed(op: Route, logits: Tensor, bias: Tensor | float, scales: Tensor) -> Tensor:
+    scores, rows = logits.softmax(dim=1) if op.scoring == "softmax" else logits.sigmoid(), []
+    for row, ranks in zip(scores, (scores + bias).tolist(), strict=True):
+        chosen = sorted(sorted(range(len(row)), key=ranks.__getitem__, reverse=True)[: op.top_k])
+        shares = row[chosen] / (row[chosen].sum() + op.epsilon if op.normalize else 1)
+        rows.append(torch.cat([row.new_tensor(chosen), shares * scales[chosen]]))
+    return torch.stack(rows)
+
+
+def _route(trial: Trial, op: Route) -> None:
+    model = _Model(trial, 21)
+    bias = model.vector("bias", 21) if op.bias else 0
+    scales = model.vector("scales", 21) if op.scales else torch.ones(21)
+    model.verify(model.op(op, *model.inputs), _routed(op, model.given[0], bias, scales))
+
+
+def _experts(trial: Trial, hidden: int, inner: int, count: int, limit: float | None) -> None:
+    hidden, inner = (fitting_columns(size, trial.format) for size in (hidden, inner))
+    model, route = _Model(trial, hidden, count), Route(top_k=3)
+    shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    names = {f"{part}s": tuple(f"{part} {i}" for i in range(count)) for part in shapes}
+    for part in shapes if limit else ():
+        names[f"{part}_biases"] = tuple(f"{name} bias" for name in names[f"{part}s"])
+
+    def linear(x: Tensor, part: str, expert: int) -> Tensor:
+        (rows, columns), name = shapes[part], f"{part} {expert}"
+        product = x @ model.matrix(name, rows, columns, columns**-0.5).T
+        return product + model.vector(f"{name} bias", rows) if limit else product
+
+    x, logits = model.given
+    chosen, shares = _routed(route, logits, 0, torch.ones(count)).chunk(2, dim=1)
+    wanted = torch.zeros_like(x)
+    for expert in range(count):
+        gate, up = linear(x, "gate", expert), linear(x, "up", expert)
+        if limit:
+            gate = gate.clamp(max=limit)
+            gated = gate * (1.7 * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
+        else:
+            gated = FORMULAS["gelu_tanh"](gate) * up
+        share = (shares * (chosen == expert)).sum(dim=1, keepdim=True)
+        wanted += linear(gated, "down", expert) * share
+    settings: dict[str, Any] = {"function": "silu", "sharpness": 1.7} if limit else {}
+    op = Experts(**{"function": "gelu_tanh"} | names | settings, limit=limit)
+    result = model.op(op, model.inputs[0], model.op(route, model.inputs[1]))
+    model.verify(result, wanted, is_rounded=trial.format != "fp32")
+
+
+def _causal_conv(trial: Trial, size: int, is_plain: bool) -> None:
+    model = _Model(trial, 75)
+    model.state_size, taps = 75 * (size - 1), model.vector("taps", 75 * size).view(75, 1, size)
+    op = CausalConv(weight="taps", size=size, state=_STATE)
+    op = op if is_plain else replace(op, bias="bias", function="silu")
+    bias = None if is_plain else model.vector("bias", 75)
+
+    def formula(x: Tensor) -> Tensor:
+        result = functional.conv1d(functional.pad(x.T, (size - 1, 0)), taps, bias, groups=75).T
+        return result if is_plain else FORMULAS["silu"](result)
+
+    model.verify(model.op(op, *model.inputs), _each_sequence(formula, *model.given))
+
+
+def _delta_rule(trial: Trial, key_heads: int, heads: int, key_size: int, value_size: int) -> None:
+    widths = [key_heads * key_size, key_heads * key_size, heads * value_size]
+    model = _Model(trial, sum(widths), heads, heads)
+    model.state_size = heads * key_size * value_size
+    model.weights["rates"] = log_rates = torch.linspace(-5, 0, heads)  # long memories, and short
+    bias = model.vector("bias", heads)
+
+    def formula(mixed: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        parts = (
+            part.unflatten(1, (n, -1))
+            for part, n in zip(
+                mixed.split(widths, dim=1), (key_heads, key_heads, heads), strict=True
+            )
+        )
+        queries, keys, values = parts
+        queries, keys = (
+            (x / (x.square().sum(2, True) + 1e-6).sqrt()).repeat_interleave(heads // key_heads, 1)
+            for x in (queries, keys)
+        )
+        decays = (1 + (a + bias).exp()) ** -log_rates.double().exp()
+        state, results = mixed.new_zeros(heads, key_size, value_size), []
+        for query, key, value, decay, strength in zip(
+            queries, keys, values, decays, b.sigmoid(), strict=True
+        ):
+            state = state * decay[:, None, None]
+            surprise = value - torch.einsum("hk,hkv->hv", key, state)
+            state = state + torch.einsum("h,hk,hv->hkv", strength, key, surprise)
+            results.append(torch.einsum("hk,hkv->hv", query, state).flatten() / key_size**0.5)
+        return torch.stack(results)
+
+    op = DeltaRule(
+        key_heads=key_heads,
+        value_heads=heads,
+        key_size=key_size,
+        value_size=value_size,
+        log_rates="rates",
+        bias="bias",
+        state=_STATE,
+    )
+    model.verify(model.op(op, *model.inputs), _each_sequence(formula, *model.given))
+
+
+def _group_attention(trial: Trial, has_sinks: bool) -> None:
+    """Two groups with heads of their own. The second has a window, and is read by two layers."""
+    model = _Model(trial, 96, 48, 48, 32, 32)
+    model.groups = [
+        CacheSpec(layers=2, kv_heads=heads, head_size=size, dtype=trial.cache_dtype)
+        for heads, size in ((1, 48), (2, 16))
+    ]
+    results, wanted = [], []
+    for group, window, sinks in ((0, None, "a"), (1, 20, "b"), (1, 5, None)):
+        spec, entries = model.groups[group], slice(1 + 2 * group, 3 + 2 * group)
+        op = GroupAttention(group=group, layer=1 - group, scale=0.2, window=window, soft_cap=6)
+        if sinks:
+            model.op.emit(GroupWrite(group=group, layer=op.layer), model.inputs[entries], outputs=0)
+        scores = torch.full((96 // spec.head_size,), -torch.inf).double()
+        if sinks and has_sinks:
+            op, scores = replace(op, sinks=sinks), model.vector(sinks, len(scores))
+        results.append(model.op(op, model.inputs[0]))
+        formula = partial(_attended, op, scores)
+        wanted.append(_each_sequence(formula, model.given[0], *model.given[entries]))
+    is_rounded = trial.cache_dtype != "float32"
+    model.verify(model.op(Concat(), *results), torch.cat(wanted, dim=1), is_rounded)
+
+
+def _attended(op: GroupAttention, sinks: Tensor, *given: Tensor) -> Tensor:
+    heads, tokens = len(sinks), len(given[0])
+    size = given[0].shape[1] // heads
+    queries, keys, values = (
+        x.reshape(tokens, -1, size).repeat_interleave(heads * size // x.shape[1], 1) for x in given
+    )
+    scores = 6 * (torch.einsum("qhd,khd->hqk", queries, keys) * op.scale / 6).tanh()
+    age = torch.arange(tokens)[:, None] - torch.arange(tokens)
+    weights = scores.exp() * ((age >= 0) & (age < (op.window or tokens)))
+    weights = weights / (weights.sum(dim=2, keepdim=True) + sinks.exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
+
+
+_BIASED = Route(top_k=4, scoring="sigmoid", epsilon=0.1, bias="bias", scales="scales")
+CASES = (
+    Case("Multiply", Multiply, _multiply),
+    Case("ScaleColumns", ScaleColumns, _scale_columns),
+    Case("ScaleByPosition", ScaleByPosition, _scale_by_position),
+    Case("Route", Route, partial(_route, op=Route(top_k=3))),
+    Case("Route as it is", Route, partial(_route, op=Route(top_k=21, normalize=False))),
+    Case("Route by sigmoid", Route, partial(_route, op=_BIASED)),
+    Case("Experts", Experts, partial(_experts, hidden=64, inner=96, count=7, limit=None)),
+    Case("Experts clamped", Experts, partial(_experts, hidden=70, inner=45, count=4, limit=1.5)),
+    Case("CausalConv", CausalConv, partial(_causal_conv, size=4, is_plain=False)),
+    Case("CausalConv plain", CausalConv, partial(_causal_conv, size=3, is_plain=True)),
+    Case("DeltaRule", DeltaRule, lambda trial: _delta_rule(trial, 1, 2, 128, 128)),
+    Case("DeltaRule uneven", DeltaRule, lambda trial: _delta_rule(trial, 2, 6, 10, 21)),
+    Case("GroupAttention", GroupAttention, partial(_group_attention, has_sinks=False)),
+    Case("GroupAttention with sinks", GroupAttention, partial(_group_attention, has_sinks=True)),
+)
