@@ -100,6 +100,11 @@ class BlockPool:
         prefix.blocks[self], self._prefixes[block] = block, prefix
         return True
 
+    def refresh(self, prefix: Prefix) -> None:
+        """Its block here, if it has one, becomes the last to be evicted."""
+        if (block := prefix.blocks.get(self, -1)) in self._idle:
+            self._idle.move_to_end(block)
+
     def forget(self, prefix: Prefix) -> None:
         if (block := prefix.blocks.pop(self, None)) is None:
             return

@@ -142,6 +142,7 @@ class CacheManager:
                 pool.share(block)
         own.prefixes, own.tables, own.computed = list(prefixes), tables, computed
         own.state = parent.blocks[self._states] if self._states and prefixes else -1
+        self._refresh_snapshots(own)
         # Two sequences have parted here, so a third may well do so too.
         own.snapshots.add(match.known)
         self.reserve(own)
@@ -203,6 +204,18 @@ class CacheManager:
         if self._states:
             _release_states(own, self._states, keep=-1)
         own.tables, own.prefixes, own.computed = [], [], 0
+
+    def _refresh_snapshots(self, own: Allocation) -> None:
+        """Or a long conversation would see its own system prompt's snapshot grow old and go."""
+        for length in sorted(own.snapshots, reverse=True):
+            if not 0 < length <= own.computed:
+                continue
+            end = length // self.block_size
+            for group in (group for group in self._groups if group.window):
+                for prefix in own.prefixes[self._first_block(group, length) : end]:
+                    group.pool.refresh(prefix)
+            if self._states:
+                self._states.refresh(own.prefixes[end - 1])
 
     def _commit_states(self, own: Allocation, states: BlockPool) -> None:
         for length, slot in own.targets.items():
