@@ -5,8 +5,8 @@ import pytest
 
 from treadle import TreadleError
 from treadle.config import EngineConfig, parse_size
-from treadle.resources import available_memory, choose_threads, machine_memory
 from treadle.engine.cache.size import CacheCosts, check_weights_fit, plan_cache
+from treadle.resources import available_memory, choose_threads, machine_memory
 
 GB = 10**9
 

@@ -9,7 +9,8 @@ import torch
 from tests.support import backends
 from treadle.backend import Caches, CacheSpec, Embed, Linear, Op, Program, Weight
 from treadle.contract.inputs import Span
-from treadle.contract.small_model import EVEN, GEMMA_LIKE, SmallModel
+from treadle.contract.small_model import lay_out_model
+from treadle.contract.step import SmallModel
 from treadle_openvino.disk_cache import DiskCache, default_folder
 from treadle_openvino.mapping import FileMapper
 
@@ -42,8 +43,9 @@ def test_a_compiled_model_is_reused_until_one_weight_changes():
 
 def test_the_graphs_of_a_soft_capped_model_come_back_from_disk(monkeypatch):
     monkeypatch.setattr("treadle_openvino.compiling._SMALLEST_CACHED_BYTES", 0)
+    layout = lay_out_model("like Gemma")
     cached, plain = (
-        SmallModel(backends.kernels(name, None, 1, "float32"), GEMMA_LIKE, "fp32", "float32", True)
+        SmallModel(backends.kernels(name, None, 1, "float32"), layout, "fp32", "float32", True)
         for name in ("openvino", "reference")
     )
     graphs = [stage.compiled for stage in cached._step.stages if not isinstance(stage, Op)]
@@ -56,7 +58,9 @@ def test_openvino_still_cannot_reload_paged_attention_on_the_cpu():
     """When this fails, remove `can_reload` from compile_models."""
     from treadle_openvino.library import ov
 
-    model = SmallModel(backends.kernels("openvino"), EVEN, "fp32", "float16", compiled=True)
+    model = SmallModel(
+        backends.kernels("openvino"), lay_out_model("even"), "fp32", "float16", compiled=True
+    )
     compiled = model._step.stages[-1].compiled
     with pytest.raises(RuntimeError, match="k_head_size and num_k_heads are required"):
         ov.Core().import_model(compiled.export_model(), "CPU")

@@ -9,7 +9,8 @@ import torch
 from tests.support import backends, models
 from treadle import LLM, SamplingParams
 from treadle.backend import Attention, Caches, CacheSpec, Op, Program
-from treadle.contract import small_model
+from treadle.contract.small_model import lay_out_model
+from treadle.contract.step import SmallModel
 from treadle.models.families import read_layout
 from treadle.models.loading import load_weights, open_checkpoint
 from treadle.runtime.interpreter import Interpreter
@@ -23,9 +24,9 @@ def logprobs(folder, format, backend="openvino", dtype="auto"):
     return backends.folder_logprobs(kernels, folder, TOKENS, None, format, cache_dtype)
 
 
-def small_step(decoder, format):
+def small_step(layout, format):
     kernels = backends.kernels("openvino", threads=1)
-    return small_model.SmallModel(kernels, decoder, format, "float16", compiled=True)._step
+    return SmallModel(kernels, layout, format, "float16", compiled=True)._step
 
 
 def test_float32_matches_transformers(qwen):
@@ -81,8 +82,9 @@ def test_compiled_and_eager_steps_continue_each_other(qwen, window):
 
 @pytest.mark.parametrize(("cap", "graphs"), [(None, 1), (2, 3)])
 def test_only_a_soft_cap_cuts_the_graph(cap, graphs):
-    for decoder in (small_model.GEMMA_LIKE, small_model.OPT_LIKE):
-        step = small_step(replace(decoder, score_cap=cap), "fp32")
+    for layout in map(lay_out_model, ("like Gemma", "like OPT")):
+        ops = (replace(o, soft_cap=cap) if type(o) is Attention else o for o in layout.program.ops)
+        step = small_step(replace(layout, program=Program(ops=tuple(ops))), "fp32")
         assert sum(not isinstance(stage, Op) for stage in step.stages) == graphs
 
 
@@ -91,7 +93,7 @@ def test_only_a_soft_cap_cuts_the_graph(cap, graphs):
     [("sym_int4", {"i4": 9}), ("sym_int8", {"i8": 9}), ("bf16", {"bf16": 9})],
 )
 def test_weights_stay_compressed_and_small_ops_fuse(format, stored):
-    compiled = small_step(small_model.EVEN, format).stages[-1].compiled
+    compiled = small_step(lay_out_model("even"), format).stages[-1].compiled
     nodes = [
         (node.get_rt_info()["layerType"].astype(str), node)
         for node in compiled.get_runtime_model().get_ops()

@@ -11,7 +11,8 @@ from treadle import TreadleError
 from treadle.backend import WEIGHT_FORMATS, CacheSpec
 from treadle.contract.filled_cache import FilledCache, Heads
 from treadle.contract.inputs import Random, Span
-from treadle.contract.small_model import EVEN, SmallModel
+from treadle.contract.small_model import lay_out_model
+from treadle.contract.step import SmallModel
 from treadle.contract.weights import encode
 from treadle_xpu_sycl.sycl import kernels, step
 from treadle_xpu_sycl.sycl.queue import Queue
@@ -22,7 +23,7 @@ SPANS = [Span(1, 0, 40), Span(2, 0, 3), Span(0, 0, 150)]
 
 
 def small_model(opened):
-    return SmallModel(opened, EVEN, "sym_int4", "float32", compiled=True)
+    return SmallModel(opened, lay_out_model("even"), "sym_int4", "float32", compiled=True)
 
 
 @pytest.mark.parametrize("format", WEIGHT_FORMATS)

@@ -9,12 +9,14 @@ from typing import Any
 
 import psutil
 
-from treadle.backend import CONTRACT_VERSION
+from treadle.backend import CONTRACT_VERSION, Device
 from treadle.config import EngineConfig
 from treadle.contract.self_test import start_backend
 from treadle.errors import TreadleError
 from treadle.resources import available_memory, choose_threads
 from treadle.runtime.discovery import distribution_of
+from treadle.runtime.interpreter import ALL_OPS
+from treadle.runtime.kernels import declared_ops
 from treadle.runtime.plugins import Plugin
 from treadle.runtime.selection import load_plugins
 
@@ -73,8 +75,16 @@ def _backend(plugin: Plugin) -> dict[str, Any]:
         "name": plugin.name,
         "package": distribution_of(plugin.name),
         "options": dict(plugin.options),
-        "devices": [asdict(device) for device in plugin.probe.devices],
+        "devices": [_device(plugin, device) for device in plugin.probe.devices],
         "unavailable": [asdict(problem) for problem in plugin.probe.unavailable],
+    }
+
+
+def _device(plugin: Plugin, device: Device) -> dict[str, Any]:
+    compiled = declared_ops(device) if "treadle_compile" in plugin.supplied else frozenset()
+    return asdict(device) | {
+        "ops": sorted(op.__name__ for op in compiled),
+        "interpreted_ops": sorted(op.__name__ for op in ALL_OPS - compiled),
     }
 
 

@@ -48,7 +48,7 @@ def _backend_lines(backend: Mapping[str, Any]) -> Iterator[str]:
         yield (
             f"{device['name']}, tier {device['tier']}: score {device['score']}, "
             f"{format_size(device['memory'])} free, weights {' '.join(device['formats'])}, "
-            f"cache {' '.join(device['cache_dtypes'])}"
+            f"cache {' '.join(device['cache_dtypes'])}; {_execution(device)}"
         )
     for problem in backend["unavailable"]:
         tier = f"tier {problem['tier']} is " if problem["tier"] else ""
@@ -56,3 +56,11 @@ def _backend_lines(backend: Mapping[str, Any]) -> Iterator[str]:
         yield f"{tier}{state}: {problem['reason']}. {problem['remedy']}".rstrip()
     for key, text in backend["options"].items():
         yield f"--backend-option {key}: {text}"
+
+
+def _execution(device: Mapping[str, Any]) -> str:
+    if not device["ops"]:
+        return "every model is interpreted"
+    if others := device["interpreted_ops"]:
+        return f"models are compiled, but interpreted if they have {', '.join(others)}"
+    return "every model is compiled"

@@ -18,6 +18,7 @@ from treadle.contract.assertions import (
 from treadle.contract.inputs import Pages, Random, Span, gather, indexes
 from treadle.contract.small_model import lay_out_model
 from treadle.contract.weights import encode
+from treadle.models.layout import ModelLayout
 from treadle.runtime.interpreter import Interpreter
 from treadle.runtime.kernels import Kernels
 
@@ -31,9 +32,9 @@ class SmallModel:
     """Every instance of a model has the same weights, and the same sequences of LENGTHS."""
 
     def __init__(
-        self, kernels: Kernels, model: str, format: str, cache_dtype: str, compiled: bool
+        self, kernels: Kernels, layout: ModelLayout, format: str, cache_dtype: str, compiled: bool
     ) -> None:
-        layout, random, weights = lay_out_model(model), Random(), {}
+        random, weights = Random(), {}
         gains = {op.weight for op in layout.program.ops if isinstance(op, RmsNorm | LayerNorm)}
         width = max(layout.weights[gain].shape[0] for gain in gains)
         for name, source in layout.weights.items():
@@ -77,8 +78,8 @@ class SmallModel:
 def against_the_reference(
     kernels: Kernels, model: str, format: str, cache_dtype: str, dtype: str
 ) -> None:
-    got = _serve(SmallModel(kernels, model, format, cache_dtype, compiled=True))
-    reference = SmallModel(Kernels(), model, format, "float32", compiled=False)
+    got = _serve(SmallModel(kernels, lay_out_model(model), format, cache_dtype, compiled=True))
+    reference = SmallModel(Kernels(), lay_out_model(model), format, "float32", compiled=False)
     first, second, third = (reference.run([Span(i, 0, n)]) for i, n in enumerate(LENGTHS))
     wanted = torch.cat([first[20:149], second[[3, 38, 39]], third, first[149:]])
     _require_alike(got, wanted, (format, cache_dtype, dtype) == ("fp32", "float32", "float32"))
@@ -86,7 +87,7 @@ def against_the_reference(
 
 def against_the_interpreter(kernels: Kernels, model: str, format: str, cache_dtype: str) -> None:
     got, wanted = (
-        _serve(SmallModel(kernels, model, format, cache_dtype, compiled))
+        _serve(SmallModel(kernels, lay_out_model(model), format, cache_dtype, compiled))
         for compiled in (True, False)
     )
     _require_alike(got, wanted, (format, cache_dtype) == ("fp32", "float32"))
@@ -101,7 +102,9 @@ def unknown_op(kernels: Kernels, cache_dtype: str) -> None:
 
 
 def invariance(alone: Kernels, crowd: Kernels, model: str, format: str, cache_dtype: str) -> None:
-    whole, chunked = (SmallModel(k, model, format, cache_dtype, True) for k in (alone, crowd))
+    whole, chunked = (
+        SmallModel(k, lay_out_model(model), format, cache_dtype, True) for k in (alone, crowd)
+    )
     wanted = whole.run([Span(0, 0, 150)])
     for first, end in pairwise([0, 1, 2, 5, 11, 31, 32, 70, 127, 128, 129, 150]):
         got = chunked.run([Span(2, 0, 3), Span(0, first, end)])[3:]

@@ -16,7 +16,7 @@ from treadle.config import FORMATS, EngineConfig
 from treadle.errors import TreadleError
 from treadle.logs import progress_bar
 from treadle.models.families import read_layout
-from treadle.models.finding import find_model
+from treadle.models.finding import find_model, find_small_files
 from treadle.models.layout import ModelLayout, WeightSource
 from treadle.models.loading import open_checkpoint, read_weight
 from treadle.models.planning import warn_of_unused
@@ -61,7 +61,9 @@ def save_quantized(
         _log.warning("Calibrating on only %d tokens. A longer text gives a better model.", tokens)
     notes = {"treadle_version": version("treadle"), "calibration_tokens": tokens, **_origin(config)}
     items = _items(checkpoint, layout, asked, passages)
-    write_folder(output, folder, _with_progress(items, layout), notes)
+    other = None if config.tokenizer in (None, config.model) else config.tokenizer
+    source = find_small_files(other, config) if other else None
+    write_folder(output, folder, _with_progress(items, layout), notes, tokenizer=source)
 
 
 def _origin(config: EngineConfig) -> dict[str, Any]:
