@@ -12,6 +12,8 @@ from openai.types.responses import response_create_params
 
 from tests.support.chat_models import TOOLS, WEATHER
 from tests.support.specification import events
+from treadle_api.http.anthropic.body import CountBody, MessagesBody
+from treadle_api.http.ollama import bodies as ollama
 from treadle_api.http.openai.bodies import completions
 from treadle_api.http.openai.responses.body import ResponsesBody
 
@@ -29,7 +31,15 @@ ITEMS = [
     {"type": "reasoning", "summary": [PART]},
     {"type": "function_call", "call_id": "1", **CALL},
     {"type": "function_call_output", "call_id": "1", "output": "a"},
+    {"type": "additional_tools", "tools": [{"type": "namespace", "name": "a", "tools": [WEATHER]}]},
 ]
+USE = {"type": "tool_use", "id": "1", "name": "weather", "input": {}}
+TURNS = [
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, USE]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [PART]}]},
+]
+ANTHROPIC = {"system": [PART], "messages": [*HELLO, *TURNS], "tools": [{"name": "weather"}]}
+OLLAMA = {"options": {"seed": 1, "stop": ["a"], "num_predict": 9, "top_k": 1}, "think": True}
 CHAT = {"messages": MESSAGES, "tools": TOOLS, "chat_template_kwargs": {"a": 1}}
 ROUTES = {
     "/v1/completions": (completions.CompletionBody, {"prompt": [[1]], "echo": True, **SAMPLING}),
@@ -42,6 +52,10 @@ ROUTES = {
         {"input": ITEMS, "tools": [{"type": "function", **WEATHER}], "metadata": {"a": "b"}}
         | {"text": {"format": {"type": "text"}}, "reasoning": {"effort": "none"}},
     ),
+    "/v1/messages": (MessagesBody, {**ANTHROPIC, "thinking": {"type": "adaptive"}}),
+    "/v1/messages/count_tokens": (CountBody, ANTHROPIC),
+    "/api/chat": (ollama.ChatBody, {**OLLAMA, "messages": HELLO + MESSAGES[1:], "tools": TOOLS}),
+    "/api/generate": (ollama.GenerateBody, {**OLLAMA, "prompt": "a"}),
     "/tokenize": (completions.TokenizeBody, CHAT),
     "/detokenize": (completions.DetokenizeBody, {"tokens": [1, 2]}),
 }
@@ -77,7 +91,7 @@ def check_answer(actor, route, body):
     response = actor.http.post(route, content=json.dumps(body))
     assert response.status_code in (200, 400, 404), (body, response.text)
     is_stream = response.headers["content-type"].startswith("text/event-stream")
-    for text in events(response) if is_stream else [response.content.decode()]:
+    for text in events(response) if is_stream else response.content.decode().strip().split("\n"):
         value = json.loads(text, parse_constant=refuse)
         assert bool(value.get("error")) == (response.status_code != 200)
     return response.status_code
@@ -112,6 +126,7 @@ def test_the_engine_takes_the_extremes_that_are_allowed(tiny, value):
 HARMLESS = {
     *("user", "safety_identifier", "service_tier", "store", "storage_routing", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention"),
+    *("verbosity", "access_programs", "background_options", "image"),
 }
 
 
@@ -127,7 +142,7 @@ def test_each_field_of_the_specification_is_read_or_refused(actor, route, specif
     for name in specified.__annotations__:
         body = {**ROUTES[route][1], name: [["nonsense", 1]]}
         response = actor.http.post(route, json=body)
-        if name in HARMLESS:
+        if name in HARMLESS and (route, name) != ("/v1/responses", "store"):
             assert response.status_code == 200, name
         else:
             assert response.json()["error"]["param"].startswith(name)

@@ -14,6 +14,8 @@ VALID = {
 DEEP = json.loads("[" * 130 + "]" * 130)
 UNIQUE = {"type": "object", "properties": {"a": {"uniqueItems": True}}}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": UNIQUE}}
+STRICT_TOOL = {**TOOL, "function": {**TOOL["function"], "strict": True}}
+STRICT_FORMAT = {"type": "json_schema", "json_schema": {"schema": UNIQUE, "strict": True}}
 
 
 @pytest.mark.parametrize(
@@ -32,10 +34,9 @@ TOOL = {"type": "function", "function": {"name": "f", "parameters": UNIQUE}}
         ("completions", {"top_k": 10**30}, "top_k"),
         ("completions", {"n": 0}, "n"),
         ("completions", {"seed": 2**70}, "seed"),
-        ("completions", {"max_tokens": -1}, "max_tokens"),
+        ("completions", {"max_tokens": -2}, "max_tokens"),
         ("completions", {"min_tokens": 17}, "min_tokens"),
         ("completions", {"logprobs": 21}, "logprobs"),
-        ("completions", {"stop": [""]}, "stop"),
         ("completions", {"stop": ["a", 1]}, "stop[1]"),
         ("completions", {"stop_token_ids": [300]}, "stop_token_ids"),
         ("completions", {"logit_bias": {"300": 1}}, "logit_bias"),
@@ -51,18 +52,20 @@ TOOL = {"type": "function", "function": {"name": "f", "parameters": UNIQUE}}
         ("chat/completions", {"top_logprobs": 2}, "top_logprobs"),
         ("chat/completions", {"response_format": {"type": "json_schema"}}, "response_format"),
         ("chat/completions", {"tools": [{"type": "function"}]}, "tools[0].function"),
-        ("chat/completions", {"tools": [TOOL]}, "tools"),
         ("chat/completions", {"tools": [TOOL, TOOL], "tool_choice": "none"}, "tools"),
-        ("chat/completions", {"tools": [TOOL], "tool_choice": "required"}, "tools[0]"),
+        ("chat/completions", {"tools": [STRICT_TOOL], "tool_choice": "required"}, "tools[0]"),
         ("chat/completions", {"tool_choice": "required"}, "tool_choice"),
-        ("chat/completions", {"guided_json": UNIQUE}, "guided_json"),
+        ("chat/completions", {"response_format": STRICT_FORMAT}, "response_format"),
         ("chat/completions", {"guided_json": {}, "guided_regex": "a"}, "guided_regex"),
         ("chat/completions", {"guided_regex": "a", "min_tokens": 2}, "min_tokens"),
         ("chat/completions", {"chat_template_kwargs": {"tokenize": 0}}, "chat_template_kwargs"),
         ("chat/completions", {"chat_template_kwargs": {"a": DEEP}}, "chat_template_kwargs"),
         ("chat/completions", {"chat_template": "{{ 1 }}"}, "chat_template"),
         ("chat/completions", {"documents": [{"text": "a"}]}, "documents"),
-        ("chat/completions", {"reasoning_effort": "high"}, "reasoning_effort"),
+        ("chat/completions", {"audio": {"voice": "a"}}, "audio"),
+        ("chat/completions", {"use_beam_search": True}, "use_beam_search"),
+        ("chat/completions", {"grammar": "root ::= a"}, "grammar"),
+        ("chat/completions", {"functions": [{"name": "f"}], "tools": [TOOL]}, "functions"),
         ("chat/completions", {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ("completions", {"n": 129}, "n"),
         ("completions", {"n": 128, "guided_json": {"title": "a" * 300_000}}, "n"),
@@ -71,9 +74,12 @@ TOOL = {"type": "function", "function": {"name": "f", "parameters": UNIQUE}}
         ("completions", {"stop": ["a"] * 257}, "stop"),
         ("completions", {"stop": "a" * 1025}, "stop"),
         ("responses", {"previous_response_id": "a"}, "previous_response_id"),
-        ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "tools[0].type"),
-        ("responses", {"truncation": "auto"}, "truncation"),
+        ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "input"),
+        ("responses", {"input": [{"type": "compaction", "encrypted_content": "a"}]}, "input[0]"),
+        ("responses", {"input": []}, "input"),
+        ("responses", {"tools": [{"type": "file_search"}]}, "tools[0].type"),
+        ("responses", {"max_tokens": 1}, "max_tokens"),
+        ("responses", {"conversation": "a"}, "conversation"),
     ],
     ids=lambda value: ascii(value)[:40],
 )

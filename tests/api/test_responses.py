@@ -1,4 +1,5 @@
 import json
+import re
 
 import openai
 import pydantic
@@ -122,3 +123,33 @@ def test_unicodes_line_breaks_do_not_cut_an_event(actor):
         stream = actor.http.post(f"/v1/{route}", json={**body, "stream": True})
         assert stream.text.splitlines() == stream.text.split("\n")[:-1]
         assert json.dumps(actor.engine.line) in stream.text
+
+
+def test_instructions_and_every_developer_message_reach_the_model(actor):
+    texts = {"developer": "second", "user": "third", "system": "fourth"}
+    items = [{"role": role, "content": text} for role, text in texts.items()]
+    actor.client.responses.create(model="tiny", instructions="first", input=items)
+    prompt = actor.engine.loaded.decode(actor.engine.job.prompt)
+    assert re.findall("first|second|third|fourth", prompt) == ["first", *texts.values()]
+
+
+def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions(actor):
+    items = [{"role": "developer", "content": "Be brief."}]
+    for letter in "ABCDE":
+        items += [
+            {"role": "user", "content": letter * 1000},
+            {"role": "assistant", "content": "ok"},
+        ]
+    body = {"input": items[:-1], "truncation": "auto"}
+    assert actor.http.post("/v1/responses", json=body).status_code == 200
+    prompt = actor.engine.loaded.decode(actor.engine.job.prompt)
+    assert re.findall(r"Be brief|([A-E])\1{999}", prompt) == ["", "C", "D", "E"]
+    too_long = actor.http.post("/v1/responses", json={**body, "input": "a" * 5000})
+    assert too_long.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_codex_is_told_of_a_full_context_by_a_failed_stream(actor):
+    body, headers = {"input": "a" * 5000, "stream": True}, {"originator": "codex_cli_rs"}
+    last = json.loads(events(actor.http.post("/v1/responses", json=body, headers=headers))[-1])
+    assert last["type"] == "response.failed"
+    assert last["response"]["error"]["code"] == "context_length_exceeded"

@@ -5,7 +5,7 @@ import json
 
 import pydantic
 
-_VLLM_FIELDS = {"reasoning", "reasoning_content"}
+_VLLM_FIELDS = {"reasoning", "reasoning_content", "stop_reason"}
 _adapter = functools.cache(pydantic.TypeAdapter)
 
 

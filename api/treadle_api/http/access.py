@@ -29,11 +29,14 @@ class RequireKey:
         return await response(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        headers = dict(scope["headers"])
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        keys = [bearer] if scheme.lower() == b"bearer" else []
+        keys += [headers[b"x-api-key"]] if b"x-api-key" in headers else []  # as Anthropic's send it
         # Digests, and all of them, so that the time tells neither a key's length nor its place.
-        given = _digest(key)
-        matches = [secrets.compare_digest(given, digest) for digest in self._digests]
-        return scheme.lower() == b"bearer" and any(matches)
+        given = [_digest(key) for key in keys]
+        matches = [secrets.compare_digest(one, digest) for one in given for digest in self._digests]
+        return any(matches)
 
 
 class Drain:

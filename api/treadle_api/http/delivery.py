@@ -3,7 +3,8 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
 
 import msgspec
 from starlette.responses import Response
@@ -11,18 +12,20 @@ from starlette.types import Message, Receive, Scope, Send
 
 from treadle import TreadleError
 from treadle.text.reply import Piece, Reply
-from treadle_api.http.errors import error_headers, error_reply
+from treadle_api.http.errors import ErrorShape, error_headers, failure_of
+from treadle_api.http.logprobs import count_held, held_for_prompts
 from treadle_api.http.request_log import Record, record_of
+from treadle_api.http.root_path import route_path
 from treadle_api.http.service import Service
 
 Pieces = AsyncIterator[tuple[int, Piece]]
 
+# The scope's key for a function from a route's path to its protocol's ErrorShape.
+ERROR_SHAPE = "treadle.error_shape"
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
 ]
-_KEEP_ALIVE = b": keep-alive\n\n"
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -38,22 +41,41 @@ def event_data(content: object) -> bytes:
     return data
 
 
+def server_sent_event(content: object, name: str = "") -> bytes:
+    head = b"event: %b\n" % name.encode() if name else b""
+    return b"%bdata: %b\n\n" % (head, event_data(content))
+
+
 def error_response(scope: Scope, error: Exception) -> Response:
     record_of(scope).note_error(error)
-    status, body = error_reply(error)
-    response = json_response(body, status)
-    response.headers.update(error_headers(error, status))
+    failure = failure_of(error)
+    shape: ErrorShape = scope[ERROR_SHAPE](route_path(scope))
+    response = json_response(shape(failure), failure.status)
+    response.headers.update(error_headers(error, failure.status))
     return response
+
+
+@dataclass
+class Moments:
+    """Of one request, by time.monotonic(), for protocols whose replies tell how long they took."""
+
+    arrived: float = 0
+    submitted: float = 0
+    first_piece: float = 0
+    last_piece: float = 0
 
 
 class Delivery(Response, ABC):
     """A subclass gives the reply its form."""
+
+    stream_type = "text/event-stream; charset=utf-8"
 
     def __init__(self, service: Service, replies: Sequence[Reply], is_streamed: bool) -> None:
         super().__init__()
         self._service = service
         self._replies = replies
         self._is_streamed = is_streamed
+        self._moments = Moments()
 
     @abstractmethod
     async def whole(self, pieces: Pieces) -> object:
@@ -61,11 +83,15 @@ class Delivery(Response, ABC):
 
     @abstractmethod
     def events(self, pieces: Pieces) -> AsyncIterator[bytes]:
-        """A stream's server-sent events, the last one included."""
+        """A stream's events, the last one included."""
 
     @abstractmethod
     def error_events(self, error: Exception) -> bytes:
         """What ends a stream that fails."""
+
+    def keep_alive(self) -> bytes:
+        """What a stream sends when it has been silent for a while."""
+        return b": keep-alive\n\n"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = record_of(scope)
@@ -80,14 +106,19 @@ class Delivery(Response, ABC):
                 raise asyncio.CancelledError from None
 
         async def respond() -> None:
-            async with self._service.generate(self._replies, record) as pieces:
-                if self._is_streamed:
-                    await self._stream(pieces, send_to_the_end, record)
-                else:
-                    await json_response(await self.whole(pieces))(scope, receive, send_to_the_end)
+            with self._service.held_logprobs.share() as hold:
+                hold(held_for_prompts(reply.job for reply in self._replies))
+                self._moments = Moments(record.arrived, time.monotonic())
+                async with self._service.generate(self._replies, record) as generated:
+                    pieces = self._followed(generated, hold)
+                    if self._is_streamed:
+                        await self._stream(pieces, send_to_the_end, record)
+                    else:
+                        whole = json_response(await self.whole(pieces))
+                        await whole(scope, receive, send_to_the_end)
 
         # Hypercorn does not cancel a handler whose client has gone.
-        work, left = asyncio.create_task(respond()), asyncio.create_task(_disconnect(receive))
+        work, left = asyncio.create_task(respond()), asyncio.create_task(disconnect(receive))
         try:
             await asyncio.wait([work, left], return_when=asyncio.FIRST_COMPLETED)
             if has_ended:  # Hypercorn reports a disconnect then too, while it tidies up
@@ -101,10 +132,20 @@ class Delivery(Response, ABC):
         else:
             work.result()
 
+    async def _followed(self, pieces: Pieces, hold: Callable[[int], None]) -> Pieces:
+        moments = self._moments
+        async for index, piece in pieces:
+            moments.last_piece = time.monotonic()
+            moments.first_piece = moments.first_piece or moments.last_piece
+            if not self._is_streamed:
+                hold(count_held(len(piece.tokens), self._replies[index].job.logprobs))
+            yield index, piece
+
     async def _stream(self, pieces: Pieces, send: Send, record: Record) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        stream = _Stream(send)
-        timer = asyncio.create_task(stream.keep_alive(self._service.settings.keep_alive_interval))
+        headers = [(b"content-type", self.stream_type.encode()), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        stream, interval = _Stream(send), self._service.settings.keep_alive_interval
+        timer = asyncio.create_task(stream.keep_alive(interval, self.keep_alive))
         failure = None
         try:
             async for event in self.events(pieces):
@@ -129,15 +170,15 @@ class _Stream:
         await self._send({"type": "http.response.body", "body": event, "more_body": True})
         self._last_sent = time.monotonic()
 
-    async def keep_alive(self, interval: float) -> None:
+    async def keep_alive(self, interval: float, event: Callable[[], bytes]) -> None:
         """Proxies and clients give up on a silent connection."""
         while True:
             if (remaining := self._last_sent + interval - time.monotonic()) > 0:
                 await asyncio.sleep(remaining)
             else:
-                await self.send(_KEEP_ALIVE)
+                await self.send(event())
 
 
-async def _disconnect(receive: Receive) -> None:
+async def disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

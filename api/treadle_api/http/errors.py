@@ -1,11 +1,14 @@
-"""Errors in OpenAI's shape."""
+"""What a client is told of a failure. Each protocol writes that in its own shape."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from treadle import InvalidRequestError, TreadleError
+from treadle.text.frontend import ContextLengthError
 
 CLIENT_LEFT = 499  # nginx's status for it, seen only in the log
 _HEADERS = {
@@ -25,8 +28,20 @@ class StatusError(TreadleError):
         self.field = field
 
 
-def error_reply(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body."""
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str
+    field: str | None
+    code: str | None
+    # If the prompt alone is too long: its tokens, and the most that leave room for a reply.
+    overflow: tuple[int, int] | None
+
+
+ErrorShape = Callable[[Failure], dict[str, Any]]
+
+
+def failure_of(error: Exception) -> Failure:
     message, field, code = str(error), None, None
     match error:
         case StatusError():
@@ -36,15 +51,16 @@ def error_reply(error: Exception) -> tuple[int, dict[str, Any]]:
         case HTTPException():
             status, message = error.status_code, f"{error.detail}. Check the path and the method."
         case ClientDisconnect():
-            status, message = CLIENT_LEFT, "The connection closed before the body was complete."
+            status, message = CLIENT_LEFT, "The connection closed before the reply began."
         case TreadleError():
             status = 500
         case _:
             status, message = 500, "The server failed. Its log has the cause."
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    overflow = None
+    if isinstance(error, ContextLengthError) and error.prompt_tokens >= error.max_model_len:
+        overflow = error.prompt_tokens, error.max_model_len - 1
     # A message may quote the request, whose JSON can hold half of a surrogate pair.
-    message, field = _encodable(message), field and _encodable(field)
-    return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
+    return Failure(status, _encodable(message), field and _encodable(field), code, overflow)
 
 
 def error_headers(error: Exception, status: int) -> dict[str, str]:

@@ -3,52 +3,18 @@
 import json
 import json.scanner
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import ValidationError
 
 from treadle import InvalidRequestError
 from treadle.text.structured.shapes import json_levels
+from treadle_api.http.fields import Json, Object
 
 _MAX_DEPTH = 128
 _MAX_VALUES = 2_000_000
 _MANY_VALUES = 50_000
-_MAX_FIELDS = 200
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-_Item = TypeVar("_Item")
-Json = dict[str, Any]
-SwitchedOff = Mapping[str, tuple[object, ...]]
-Items = Annotated[list[_Item], Field(fail_fast=True)]  # or each bad item costs an error
-
-
-class Object(BaseModel):
-    """A null counts as left out."""
-
-    model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
-    # These cannot change a reply.
-    ignored: ClassVar[frozenset[str]] = frozenset()
-    # These features do not exist here, so only the values that leave them off are accepted.
-    switched_off: ClassVar[SwitchedOff] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_idle_fields(cls, data: object) -> object:
-        if not isinstance(data, dict):
-            return data
-        if len(data) > _MAX_FIELDS:
-            raise ValueError("It has too many fields")
-        return {name: value for name, value in data.items() if not cls._is_idle(name, value)}
-
-    @classmethod
-    def _is_idle(cls, name: str, value: object) -> bool:
-        if value is None:
-            # There, null lifts the default limit.
-            return not (name == "max_tokens" and name in cls.model_fields)
-        return name in cls.ignored or value in cls.switched_off.get(name, ())
-
-
 _Object = TypeVar("_Object", bound=Object)
 
 
@@ -61,8 +27,6 @@ def parse_body(schema: type[_Object], raw: bytes) -> _Object:
         problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
         missing = problem["type"] == "missing"
         field = _field_name(data, problem["loc"], missing)[:200] or None
-        if problem["type"] == "extra_forbidden":
-            raise InvalidRequestError(f"{field} is not supported. Leave it out.", field) from None
         cause = problem["msg"].removeprefix("Value error, ")
         raise InvalidRequestError(f"{field or 'The body'}: {cause}.", field) from None
 

@@ -12,6 +12,7 @@ from treadle.text.reply import Piece, Reply
 from treadle.workers.engines import Engines
 from treadle_api.http.errors import StatusError
 from treadle_api.http.load import Throughput
+from treadle_api.http.logprobs import HeldLogprobs
 from treadle_api.http.metrics import Metrics
 from treadle_api.http.request_log import Record
 from treadle_api.http.timing import Timing, prompts_of
@@ -30,6 +31,7 @@ class Service:
         self.engine = engine
         self.created = int(time.time())
         self.throughput = Throughput(engine)
+        self.held_logprobs = HeldLogprobs()
         self.is_draining = False
         self.open_requests = 0
         self._jobs_per_engine = max_num_seqs + settings.max_queued_requests
@@ -39,6 +41,12 @@ class Service:
     @property
     def model_name(self) -> str:
         return self.settings.served_model_names[0]
+
+    @property
+    def most_logprobs(self) -> int:
+        """The alternatives that a request may ask for at each position."""
+        most = self.settings.max_logprobs
+        return most if most >= 0 else self.ready_frontend().limits.vocab_size
 
     def start(self, frontend: Frontend) -> None:
         metrics = Metrics(self.model_name, frontend.limits.max_model_len, self.engine)
@@ -51,7 +59,9 @@ class Service:
         return self._ready()[1]
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.settings.served_model_names:
+        # Ollama's clients add its default tag, also when they go on to use another protocol.
+        names = self.settings.served_model_names
+        if name and name not in names and name.removesuffix(":latest") not in names:
             message = f"The model {name!r} is not served here. Use {self.model_name!r}."
             raise StatusError(404, message, "model_not_found", "model")
 

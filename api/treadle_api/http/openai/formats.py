@@ -1,59 +1,17 @@
 """How pieces of a reply are written for each route."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
-from treadle.messages import Score
 from treadle.text.markup.parser import Part
 from treadle.text.reply import Detokenizer, Piece, Reply, Token
 from treadle.text.tokenizer import Tokenizer
+from treadle_api.http.fields import Json
+from treadle_api.http.logprobs import Scores
 from treadle_api.http.openai.bodies.completions import ChatBody, ChoicesBody, CompletionBody
-from treadle_api.http.reading import Json
 
-
-@dataclass(frozen=True)
-class Scores:
-    """Writes logprobs."""
-
-    tokenizer: Tokenizer
-    as_ids: bool = False
-
-    def name(self, token: int) -> str:
-        return f"token_id:{token}" if self.as_ids else self.tokenizer.token_text(token)
-
-    def entries(self, tokens: Iterable[Token]) -> list[Json]:
-        """As in a chat."""
-        return [
-            self._entry(token.id, token.score.logprob)
-            | {"top_logprobs": [self._entry(*candidate) for candidate in token.score.top]}
-            for token in tokens
-            if token.score
-        ]
-
-    def top(self, token: int, score: Score, count: int) -> dict[str, float]:
-        """As in a completion, where the chosen token is always among them."""
-        top: dict[str, float] = {}
-        for candidate, logprob in (*score.top[:count], (token, score.logprob)):
-            top.setdefault(self.name(candidate), logprob)
-        return top
-
-    def of_prompt(self, reply: Reply, whole: Piece, count: int) -> list[Json | None]:
-        """As vLLM's prompt_logprobs. A token that is not among the likeliest has no rank."""
-        rows: list[Json | None] = [None]
-        for token, score in zip(reply.job.prompt[1:], whole.prompt_scores, strict=True):
-            ranked = [(None, (token, score.logprob)), *enumerate(score.top[:count], start=1)]
-            rows.append(
-                {
-                    str(id): {"logprob": logprob, "rank": rank, "decoded_token": self.name(id)}
-                    for rank, (id, logprob) in ranked
-                }
-            )
-        return rows
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        data = self.tokenizer.token_bytes(token)
-        return {"token": self.name(token), "logprob": logprob, "bytes": list(data)}
+_ARGUMENTS = {"function": "arguments", "custom": "input"}
 
 
 class Format(Protocol):
@@ -80,19 +38,21 @@ class ChatFormat:
         self._body = body
         self._replies = replies
         self._scores = scores
-        self._calls = [0] * len(replies)  # begun so far
+        self._calls: list[list[str]] = [[] for _ in replies]  # the types of those begun so far
+        tools = (tool.for_template() for tool in body.tools)
+        self._custom_names = {tool["custom"]["name"] for tool in tools if "custom" in tool}
 
     def whole(self, index: int, piece: Piece) -> Json:
         message = {"role": "assistant", **self._message(index, piece.parts), "refusal": None}
-        if calls := message.get("tool_calls"):
+        if self._calls[index]:
             message["content"] = message["content"] or None
-            for call in calls:
-                del call["index"]
+        for call in message.get("tool_calls", ()):
+            del call["index"]
         return self._choice(index, piece, "message", message)
 
     def chunk(self, index: int, piece: Piece, is_first: bool) -> Json:
         delta = self._message(index, piece.parts)
-        if self._body.tools and not delta["content"]:
+        if (self._body.tools or self._body.functions) and not delta["content"]:
             del delta["content"]  # a reply of calls alone has none
         return self._choice(
             index, piece, "delta", {"role": "assistant", **delta} if is_first else delta
@@ -104,38 +64,49 @@ class ChatFormat:
     def _message(self, index: int, parts: Sequence[Part]) -> Json:
         content, reasoning = "", ""
         calls: list[Json] = []
+        begun = self._calls[index]
         for part in parts:
             if part.kind == "text":
                 content += part.text
             elif part.kind == "reasoning":
                 reasoning += part.text
             elif part.kind == "call":
-                call = {"index": self._calls[index], "id": part.call_id, "type": "function"}
-                calls.append({**call, "function": {"name": part.text, "arguments": ""}})
-                self._calls[index] += 1
-            elif calls:
-                calls[-1]["function"]["arguments"] += part.text
+                begun.append(kind := "custom" if part.text in self._custom_names else "function")
+                call = {"index": len(begun) - 1, "id": part.call_id, "type": kind}
+                calls.append({**call, kind: {"name": part.text, _ARGUMENTS[kind]: ""}})
             else:
-                calls = [{"index": self._calls[index] - 1, "function": {"arguments": part.text}}]
+                kind = begun[-1]
+                calls = calls or [{"index": len(begun) - 1, kind: {_ARGUMENTS[kind]: ""}}]
+                calls[-1][kind][_ARGUMENTS[kind]] += part.text
         message: Json = {"content": content}
         if reasoning and self._body.include_reasoning:
             # vLLM has used both names.
             message["reasoning"] = message["reasoning_content"] = reasoning
-        if calls:
+        if calls and self._body.functions:
+            message["function_call"] = calls[0]["function"]
+        elif calls:
             message["tool_calls"] = calls
         return message
 
     def _choice(self, index: int, piece: Piece, key: str, message: Json) -> Json:
-        choice = {"index": index, key: message, "logprobs": None, "finish_reason": None}
+        choice = {"index": index, key: message, "logprobs": None, **_ending(piece)}
         if self._body.logprobs:
-            choice["logprobs"] = {"content": self._scores.entries(piece.tokens), "refusal": None}
-        if reason := piece.finish_reason:
-            # A stop string may have cut a call short.
-            has_ended = reason == "stop" and self._replies[index].stop_reason is None
-            choice["finish_reason"] = "tool_calls" if has_ended and self._calls[index] else reason
+            entries = self._scores.entries(self._scored_tokens(index, piece))
+            choice["logprobs"] = {"content": entries, "refusal": None}
+        # A stop string may have cut a call short.
+        has_ended = piece.finish_reason == "stop" and not isinstance(piece.stop_reason, str)
+        if has_ended and self._calls[index]:
+            choice["finish_reason"] = "function_call" if self._body.functions else "tool_calls"
         if self._body.return_token_ids:
             choice["token_ids"] = [token.id for token in piece.tokens]
         return choice
+
+    def _scored_tokens(self, index: int, piece: Piece) -> list[Token]:
+        """Those that spell the content. As in vLLM, a plain reply has its end token too."""
+        reply, last = self._replies[index], piece.tokens[-1:]
+        is_plain = not (reply.reasoning_tokens or self._calls[index])
+        is_end = last and last[0].id in reply.job.end_tokens and last != piece.content_tokens[-1:]
+        return piece.content_tokens + (last if is_plain and is_end else [])
 
 
 class CompletionFormat:
@@ -176,7 +147,7 @@ class CompletionFormat:
             "index": index,
             "text": echo.text + piece.text if is_first else piece.text,
             "logprobs": logprobs,
-            "finish_reason": piece.finish_reason,
+            **_ending(piece),
         }
         if self._body.return_token_ids:
             choice["token_ids"] = [token.id for token in piece.tokens]
@@ -186,6 +157,10 @@ class CompletionFormat:
 
     def about_prompt(self, first: Piece) -> Json:
         return {}  # each choice has its own
+
+
+def _ending(piece: Piece) -> Json:
+    return {"finish_reason": piece.finish_reason, "stop_reason": piece.stop_reason}
 
 
 def _about_prompt(body: ChoicesBody, reply: Reply, first: Piece, scores: Scores) -> Json:

@@ -8,11 +8,12 @@ from collections.abc import AsyncIterator, Sequence
 import msgspec
 
 from treadle.text.reply import Piece, Reply
-from treadle_api.http.delivery import Delivery, Pieces, event_data
-from treadle_api.http.errors import error_reply
+from treadle_api.http.delivery import Delivery, Pieces, server_sent_event
+from treadle_api.http.errors import failure_of
+from treadle_api.http.fields import Json
 from treadle_api.http.openai.bodies.completions import ChoicesBody
+from treadle_api.http.openai.errors import openai_error
 from treadle_api.http.openai.formats import Format
-from treadle_api.http.reading import Json
 from treadle_api.http.service import Service
 
 _DONE = b"data: [DONE]\n\n"
@@ -51,8 +52,9 @@ class Generation(Delivery):
         return {**self._head, "choices": choices, "usage": self._usage(), **about_prompt}
 
     async def events(self, pieces: Pieces) -> AsyncIterator[bytes]:
-        with_usage = self._request.stream_options.include_usage
-        with_running_usage = with_usage and self._request.stream_options.continuous_usage_stats
+        asked, is_forced = self._request.stream_options, self._service.settings.force_include_usage
+        with_usage = is_forced or asked.include_usage
+        with_running_usage = is_forced or (with_usage and asked.continuous_usage_stats)
         head = {**self._head, "usage": None} if with_usage else self._head
         begun: set[int] = set()
         async for index, piece in pieces:
@@ -63,13 +65,13 @@ class Generation(Delivery):
             if with_running_usage:
                 chunk["usage"] = self._usage()
             begun.add(index)
-            yield _event(chunk)
+            yield server_sent_event(chunk)
         if with_usage:
-            yield _event({**head, "choices": [], "usage": self._usage()})
+            yield server_sent_event({**head, "choices": [], "usage": self._usage()})
         yield _DONE
 
     def error_events(self, error: Exception) -> bytes:
-        return _event(error_reply(error)[1]) + _DONE
+        return server_sent_event(openai_error(failure_of(error))) + _DONE
 
     def _usage(self) -> Json:
         firsts = self._replies[:: self._request.n]
@@ -83,7 +85,3 @@ class Generation(Delivery):
             "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in firsts)},
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
-
-
-def _event(content: Json) -> bytes:
-    return b"data: %b\n\n" % event_data(content)

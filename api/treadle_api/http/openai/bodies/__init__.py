@@ -1,1 +1,1 @@
-"""Request bodies. A field that is not understood is refused, since ignoring it could mislead."""
+"""Request bodies, and what the core is given for them."""

@@ -2,42 +2,22 @@
 
 # ruff: noqa: RUF012 (pydantic copies a default for each object)
 
-import json
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    Field,
-    ValidatorFunctionWrapHandler,
-    model_validator,
-)
+from pydantic import AliasChoices, Field, Tag
 
 from treadle import InvalidRequestError
-from treadle.text.markup.parser import TOOL_NAME
-from treadle_api.http.reading import Items, Json, Object
+from treadle_api.http.conversation import FunctionTool, ToolName, function_call, only_text
+from treadle_api.http.fields import Items, Json, Object, SwitchedOff, by_type
 
-MAX_MESSAGES = 20_000
-MAX_TOOLS = 1024
-Mode = Literal["none", "auto", "required"]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-ToolName = Annotated[str, Field(min_length=1, max_length=256)]
 _TEXT_TYPES = ("text", "refusal", "input_text", "output_text", "reasoning_text", "summary_text")
-_ROLES = {"developer": "system", "function": "tool"}
-
-
-def _only_text(kind: str) -> str:
-    if kind not in _TEXT_TYPES:
-        raise ValueError(f"The model takes only text, and not {kind[:40]!r}")
-    return kind
 
 
 class TextPart(Object):
     ignored = frozenset(
         {"prompt_cache_breakpoint", "cache_control", "annotations", "logprobs", "parsed", "id"}
     )
-    type: Annotated[str, AfterValidator(_only_text)]
+    type: Annotated[str, only_text(*_TEXT_TYPES)]
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
@@ -54,104 +34,106 @@ class FunctionCall(Object):
     arguments: str | Json
 
     def for_template(self, call_id: str | None) -> Json:
-        arguments: object = self.arguments
-        try:  # templates write an object as JSON, and would quote a string again
-            arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError):
-            arguments = self.arguments
-        call = {"type": "function", "function": {"name": self.name, "arguments": arguments}}
+        return function_call(self.name, self.arguments, call_id)
+
+
+class CustomCall(Object):
+    name: str
+    input: str
+
+    def for_template(self, call_id: str | None) -> Json:
+        call = {"type": "custom", "custom": {"name": self.name, "input": self.input}}
         return {"id": call_id, **call} if call_id else call
 
 
-class ToolCall(Object):
-    ignored = frozenset({"index"})
-    type: Literal["function"] = "function"
+class _ToolCall(Object):
+    ignored = frozenset({"index", "type"})
     id: str | None = None
     function: FunctionCall
+
+    def for_template(self) -> Json:
+        return self.function.for_template(self.id)
+
+
+class _CustomToolCall(Object):
+    ignored = _ToolCall.ignored
+    id: str | None = None
+    custom: CustomCall
+
+    def for_template(self) -> Json:
+        return self.custom.for_template(self.id)
+
+
+_AnyCall = Annotated[
+    Annotated[_ToolCall, Tag("<function>")] | Annotated[_CustomToolCall, Tag("<custom>")],
+    by_type("function", "custom", default="function"),
+]
 
 
 class Message(Object):
     ignored = frozenset({"annotations", "parsed"})
+    switched_off: ClassVar[SwitchedOff] = {"audio": (), "images": ([],)}
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Items[ToolCall] = []
+    tool_calls: Items[_AnyCall] = []
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
 
     def for_template(self, field: str) -> Json:
         if self.content is None and self.role not in ("assistant", "function"):
             raise InvalidRequestError(f"{field}.content is missing. Add it.", f"{field}.content")
-        calls = [call.function.for_template(call.id) for call in self.tool_calls]
+        calls = [call.for_template() for call in self.tool_calls]
         calls += [self.function_call.for_template(None)] if self.function_call else []
         if calls and self.role != "assistant":
             raise InvalidRequestError(f"{field} has calls, so its role must be assistant.", field)
-        reasoning = self.reasoning_content or self.reasoning
         others = {
             "name": self.name,
-            "reasoning_content": reasoning,
-            "reasoning": reasoning,
+            "reasoning_content": self.reasoning_content or self.reasoning,
             "tool_calls": calls,
             "tool_call_id": self.tool_call_id,
         }
         return {
-            "role": _ROLES.get(self.role, self.role),
+            "role": {"developer": "system", "function": "tool"}.get(self.role, self.role),
             "content": "\n".join(filter(None, [text_of(self.content or ""), self.refusal])),
             **{name: value for name, value in others.items() if value},
         }
 
 
-class Function(Object):
+class Grammar(Object):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class TextFormat(Object):
+    type: Literal["text"]
+
+
+class _GrammarFormat(Object):
+    type: Literal["grammar"]
+    grammar: Grammar
+
+
+class _Custom(Object):
     name: ToolName
     description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-    @model_validator(mode="after")
-    def _check_name(self) -> Self:
-        if not TOOL_NAME.fullmatch(self.name):
-            raise ValueError("Its name may have only letters, digits and _ - . : /")
-        return self
+    format: TextFormat | _GrammarFormat | None = None
 
 
-class Tool(Object):
-    ignored = frozenset({"cache_control"})
-    type: Literal["function"]
-    function: Function
-    _sent: Json
+class _CustomTool(Object):
+    """One whose input is free text, or text that follows a grammar."""
 
-    @model_validator(mode="wrap")
-    @classmethod
-    def _keep_as_sent(cls, data: Any, check: ValidatorFunctionWrapHandler) -> Self:
-        tool: Self = check(data)
-        tool._sent = data
-        return tool
+    type: Literal["custom"]
+    custom: _Custom
 
     def for_template(self) -> Json:
-        """Templates print it, so the order of its keys matters."""
-        return {name: self._sent[name] for name in self._sent if name in ("type", "function")}
+        return self.model_dump(exclude_none=True)
 
 
-def tool_arguments(
-    tools: Sequence[Json], mode: Mode, allowed: Sequence[str] | None, parallel: bool
-) -> Json:
-    """For a Chat."""
-    names = [tool["function"]["name"] for tool in tools]
-    if len(set(names)) < len(names):
-        raise InvalidRequestError("Two tools have the same name. Rename one.", "tools")
-    if unknown := set(allowed or ()) - set(names):
-        raise InvalidRequestError(
-            f"tool_choice names {min(unknown)!r}, which is not in tools. Add it.", "tool_choice"
-        )
-    names = [] if mode == "none" else names if allowed is None else list(allowed)
-    if mode == "required" and not names:
-        raise InvalidRequestError("tool_choice needs a tool to call. Add one.", "tool_choice")
-    return {
-        "tools": tools,
-        "callable_tools": frozenset(names),
-        "must_call": mode == "required",
-        "one_call": not parallel,
-    }
+Tool = Annotated[
+    Annotated[FunctionTool, Tag("<function>")] | Annotated[_CustomTool, Tag("<custom>")],
+    by_type("function", "custom", default="function"),
+]

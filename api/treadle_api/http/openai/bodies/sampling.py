@@ -10,14 +10,18 @@ from pydantic import BeforeValidator, Field
 
 from treadle import InvalidRequestError, SamplingParams
 from treadle.text.frontend import Options
-from treadle_api.http.reading import Items, Json, Object, SwitchedOff
+from treadle_api.http.fields import Items, Json, Object, RequestBody, SwitchedOff
+from treadle_api.http.llama_sampling import MISSING_SAMPLERS
+from treadle_api.http.logprobs import check_alternatives
+from treadle_api.http.service import Service
+from treadle_api.settings import ServerSettings
 
-Count = Annotated[int, Field(ge=0, lt=2**31)]
 _TOKEN_ID = re.compile(r"-?[0-9]{1,10}")
 _ANY_OBJECT = {"type": "object"}
 _SAMPLING_FIELDS = (
     *("seed", "temperature", "top_k", "top_p", "min_p", "min_tokens", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop", "stop_token_ids"),
+    *("bad_words", "allowed_token_ids", "priority", "thinking_token_budget"),
 )
 
 
@@ -61,6 +65,8 @@ class StructuredOutputs(Object):
         "disable_any_whitespace": (True, False),
         "disable_fallback": (True, False),
         "disable_additional_properties": (False,),
+        "structural_tag": (),
+        "whitespace_pattern": (),
     }
     json_: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -80,22 +86,26 @@ class _CacheOptions(Object):
     switched_off: ClassVar[SwitchedOff] = {"prewarm": (False,)}
 
 
-class Addressed(Object):
-    model: str | None = None
-
-
-class Body(Addressed):
+class Body(RequestBody):
     ignored = frozenset(
         {"user", "safety_identifier", "service_tier", "store", "request_id", "prediction"}
         | {"prompt_cache_key", "prompt_cache_retention"}
         | {"guided_decoding_backend", "spaces_between_special_tokens", "storage_routing"}
     )
     switched_off: ClassVar[SwitchedOff] = {
-        "bad_words": ([],),
+        **MISSING_SAMPLERS,
         "early_stopping": (False,),
         "length_penalty": (1,),
-        "priority": (0,),
         "use_beam_search": (False,),
+        "logits_processors": ([],),
+        "modalities": (["text"],),
+        "repeat_penalty": (1,),
+        "n_predict": (-1,),
+        "grammar": ("",),
+        **dict.fromkeys(("audio", "moderation", "web_search_options", "chat_template"), ()),
+        **dict.fromkeys(("prompt_embeds", "structural_tag", "guided_whitespace_pattern"), ()),
+        **dict.fromkeys(("json_schema", "response_format", "messages"), ()),
+        **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), ()),
     }
 
     stream: bool = False
@@ -115,6 +125,10 @@ class Body(Addressed):
     ignore_eos: bool = False
     stop: str | Items[str] = []
     stop_token_ids: Items[int] = []
+    bad_words: Items[str] = []
+    allowed_token_ids: Items[int] | None = None
+    priority: int = 0
+    thinking_token_budget: int | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None
@@ -130,7 +144,7 @@ class Body(Addressed):
     def may_need_grammar(self) -> bool:
         return bool(self._shapes())
 
-    def options(self) -> Options:
+    def options(self, settings: ServerSettings) -> Options:
         if self.truncate_prompt_tokens == 0:
             field = "truncate_prompt_tokens"
             raise InvalidRequestError(f"{field} must be -1, or 1 or more.", field)
@@ -141,7 +155,12 @@ class Body(Addressed):
             include_stop_str_in_output=self.include_stop_str_in_output,
             cache_salt=self.cache_salt,
             shape_field=next(iter(self._shapes()), None),
+            strict_schema=self._is_schema_strict(),
+            strict_requests=settings.strict_requests,
         )
+
+    def _is_schema_strict(self) -> bool:
+        raise NotImplementedError
 
     def _format(self) -> tuple[str, Json | None]:
         """The field in which OpenAI's clients send a schema, and that schema."""
@@ -174,11 +193,14 @@ class Body(Addressed):
         return SamplingParams(logit_bias=biases, **shared, **others)
 
 
-def check_logprobs(most: int, **counts: int | None) -> None:
-    for field, count in counts.items():
-        if count and 0 <= most < count:
-            raise InvalidRequestError(
-                f"{field} is {count}, and this server gives up to {most}. "
-                "Lower it, or raise --max-logprobs.",
-                field,
-            )
+def alternatives(service: Service, field: str, count: int | None) -> int | None:
+    """As in vLLM, -1 asks for all that there can be."""
+    check_alternatives(field, count, service.most_logprobs)
+    return service.most_logprobs if count == -1 else count
+
+
+def reply_limit(service: Service, field: str, count: int | None) -> int | None:
+    """As in llama-server, -1 is no limit."""
+    if count == -1 and service.settings.strict_requests:
+        raise InvalidRequestError(f"{field} must be 0 or more.", field)
+    return None if count == -1 else count

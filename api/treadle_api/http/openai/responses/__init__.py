@@ -1,1 +1,1 @@
-"""/v1/responses, with nothing stored between requests."""
+"""/v1/responses."""

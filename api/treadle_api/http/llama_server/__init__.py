@@ -1,0 +1,1 @@
+"""The one route of llama-server's own that editors use."""
