@@ -166,7 +166,7 @@ def test_a_bad_variable_is_refused(name, value):
         read("m", **{name: value})
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_config_file_equals_its_flags(read_file, encoding):
     text = """
         model: modèle  # a comment
@@ -179,6 +179,7 @@ def test_a_config_file_equals_its_flags(read_file, encoding):
         disable-log-stats: no
         enforce-eager: true
         revision: null
+        hf-overrides:
         allowed-origins: ["*"]
         backend-option: {a: 1}
     """

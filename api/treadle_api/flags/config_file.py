@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from treadle import TreadleError
+from treadle.checkpoints.folder import read_text
 from treadle_api.flags import values
 from treadle_api.flags.flag import Flag, Merge, nested, with_dashes
 from treadle_api.flags.vllm import refuse_if_vllms
@@ -60,10 +61,9 @@ def as_text(content: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_file(path: str) -> dict[str, Any]:
+    text = read_text(Path(path).expanduser(), if_missing="Check --config.")
     try:
-        content = yaml.load(Path(path).expanduser().read_bytes(), _TextLoader)
-    except OSError as error:
-        raise TreadleError(f"{path} cannot be read ({error.strerror}). Check --config.") from None
+        content = yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         # Without the line's text, which may hold the API key.
         where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -89,8 +89,8 @@ def _as_arguments(path: str, name: str, flag: Flag, value: Any) -> Iterator[str]
             yield name
         elif action is BooleanOptionalAction:
             yield f"--no-{name[2:]}"
-    elif action is Merge and isinstance(value, dict):
-        yield f"{name}={json.dumps(_typed(value))}"
+    elif action is Merge and (isinstance(value, dict) or value == ""):
+        yield f"{name}={json.dumps(_typed(value or {}))}"
     elif action == "append" and isinstance(value, dict):
         yield from (f"{name}={key}={item}" for key, item in value.items())
     elif action == "append" and isinstance(value, list):
