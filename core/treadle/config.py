@@ -97,7 +97,7 @@ class EngineConfig:
         ):
             raise TreadleError('backend_options must be a dict of strings, like {"key": "4"}.')
         for name in _JSON_OBJECTS:
-            object.__setattr__(self, name, _json_object(name, getattr(self, name)))
+            object.__setattr__(self, name, json_object(name, getattr(self, name)))
         object.__setattr__(self, "hf_token", _token(self.hf_token))
 
     @property
@@ -122,7 +122,7 @@ def _choose(name: str, value: object) -> str:
     )
 
 
-def _json_object(name: str, value: object) -> dict[str, Any]:
+def json_object(name: str, value: object) -> dict[str, Any]:
     """A copy, as it will be once it has crossed to an engine's process."""
     try:
         return {} if value is None else dict(json.loads(json.dumps({**value})))  # type: ignore[dict-item]

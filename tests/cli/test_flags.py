@@ -115,6 +115,8 @@ def test_quantization_fp8_quantizes_as_in_vllm():
         ("m --max-num-queued-reqs 9", "Use --max-num-seqs and --max-queued-requests"),
         ("m --structured-outputs-config.enable_in_reasoning true", "not for the thought"),
         ("m --structured-outputs-config.reasoning_parser x", "Use one of: auto"),
+        ("m --hf-overrides [1] --hf-overrides.a 1", "--hf-overrides must be a JSON object"),
+        ("m --structured-outputs-config 1", "must be a JSON object"),
         ("m --hf-overrides.a", "has no value"),
         ("m --task embed", "only generates text"),
         ("m --ssl-cert-reqs 2", "reverse proxy"),
@@ -269,10 +271,9 @@ def test_json_flags_mean_the_same_whole_dotted_and_in_a_file(read_file):
         assert json.dumps(request.config.default_chat_template_kwargs) == json.dumps(wanted)
 
 
-@pytest.mark.parametrize("value", ["[1]", "{a: 1}"])
-def test_a_json_flag_that_is_not_an_object_is_refused(capsys, value):
+def test_a_json_flag_that_is_not_json_is_refused(capsys):
     with pytest.raises(SystemExit):
-        read(f"m --hf-overrides '{value}'")
+        read("m --hf-overrides '{a: 1}'")
     assert "--hf-overrides: it is not" in capsys.readouterr().err
 
 

@@ -27,10 +27,14 @@ class Merge(Action):
     def __call__(
         self, parser: ArgumentParser, namespace: Namespace, value: Any, name: str | None = None
     ) -> None:
-        setattr(namespace, self.dest, merged(getattr(namespace, self.dest, {}), value))
+        # What is not an object is kept, and its setting refuses it.
+        if isinstance(earlier := getattr(namespace, self.dest, {}), dict):
+            setattr(
+                namespace, self.dest, merged(earlier, value) if isinstance(value, dict) else value
+            )
 
 
-JSON_OBJECT: dict[str, Any] = {"action": Merge, "type": values.json_object, "metavar": "JSON"}
+JSON_OBJECT: dict[str, Any] = {"action": Merge, "type": values.json_text, "metavar": "JSON"}
 
 
 def in_one_spelling(arguments: Iterable[str]) -> Iterator[str]:

@@ -53,16 +53,13 @@ def interval(text: str) -> float:
     return value
 
 
-def json_object(text: str) -> dict[str, Any]:
+def json_text(text: str) -> Any:
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ArgumentTypeError(
             f"""it is not JSON ({error}). Write it like '{{"key": true}}', with the quotes."""
         ) from None
-    if not isinstance(value, dict):
-        raise ArgumentTypeError("""it is not a JSON object. Write it like '{"key": true}'.""")
-    return value
 
 
 def json_value(text: str) -> Any:

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from treadle import TreadleError
+from treadle.config import json_object
 from treadle.text.parser_names import REASONING_PARSERS
 from treadle_api.flags import values
 from treadle_api.flags.flag import JSON_OBJECT, Flag
@@ -215,7 +216,7 @@ def translate_vllm_flags(given: dict[str, Any]) -> Iterator[str]:
         given.setdefault("keep_alive_interval", interval)
     elif interval == 0:
         yield "--sse-keep-alive-interval 0 has no effect: it cannot be turned off"
-    for key, value in given.get(_STRUCTURED, {}).items():
+    for key, value in json_object(_STRUCTURED, given.get(_STRUCTURED)).items():
         if key in _STRUCTURED_NO_EFFECT:
             yield f"--{_STRUCTURED}.{key} has no effect: {_STRUCTURED_NO_EFFECT[key]}"
         elif key == "reasoning_parser" and value in REASONING_PARSERS:
