@@ -21,6 +21,7 @@ from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, Field
 
 from treadle import InvalidRequestError
+from treadle.text.structured import checking
 from treadle.text.structured.checking import GrammarChecker
 from treadle.text.structured.shapes import json_shape
 
@@ -306,6 +307,19 @@ def test_the_log_has_each_keyword_once_and_none_of_the_schema(caplog):
         shaped(record(**{name: string(format=name), "b": string(format="path")}), checker)
     assert logged(caplog) == ["format"]
     assert "private" not in caplog.text
+
+
+def test_many_like_fields_are_judged_together_and_unlike_ones_apart():
+    paths = [string(format="path", title=str(i)) for i in range(1000)]
+    others = [string(format="date"), {"type": "integer", "format": "path"}]
+    options = shaped({"anyOf": paths + others})["anyOf"]
+    assert [option for option in options if "format" in option] == others
+
+
+def test_the_search_for_what_to_relax_has_a_limit(monkeypatch):
+    monkeypatch.setattr(checking, "_SEARCH_SECONDS", 0)
+    with pytest.raises(InvalidRequestError, match="too slow"):
+        shaped(string(format="path"))
 
 
 def test_a_long_string_outlasts_a_huge_max_length():

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,8 @@ from treadle.text.structured.relaxing import (
 _log = logging.getLogger(__name__)
 _TRIAL = (sys.executable, "-P", str(Path(__file__).with_name("trial.py")))
 _REMEMBERED = 4096
+_SEARCH_SECONDS = 5  # of CPU time in this process. The trial has a limit of its own.
+_TOO_SLOW = "it is too deep or too slow to compile"
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -97,6 +100,7 @@ class _Trial:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._deadline = time.thread_time() + _SEARCH_SECONDS
 
     def __enter__(self) -> "_Trial":
         return self
@@ -108,6 +112,8 @@ class _Trial:
 
     def needed_edits(self, text: str, field: str) -> frozenset[int]:
         def compiles(schema: Schema) -> bool:
+            if time.thread_time() > self._deadline:
+                raise cannot_enforce(field, _TOO_SLOW)
             problem = self.problem(json.dumps({"grammars": [{"json_schema": schema}]}), field)
             # A schema that contradicts itself is a mistake, which must not be hidden.
             return not problem or problem.startswith("Unsatisfiable")
@@ -127,7 +133,7 @@ class _Trial:
         self._process = None
         errors = process.communicate()[1]
         if process.returncode < 0:
-            raise cannot_enforce(field, "it is too deep or too slow to compile")
+            raise cannot_enforce(field, _TOO_SLOW)
         cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
         raise TreadleError(f"The grammar compiler did not run ({cause}). Reinstall llguidance.")
 

@@ -15,21 +15,15 @@ Schema = dict[str, Any]
 
 _MOST_COUNTED_CHARACTERS = 50_000  # llguidance's 250,000 states last for about 59,000
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+# Whether one of these can be enforced depends only on the others and the type beside it.
+_SELF_CONTAINED = (
+    *("format", "pattern", "minLength", "maxLength", *_BOUNDS, "multipleOf", "uniqueItems"),
+)
 # In the order in which they are put back, so of two that do not go together, the first stays.
 _DOUBTFUL = (
-    *(
-        "$schema",
-        "$id",
-        "$ref",
-        "type",
-        "discriminator",
-        "format",
-        "pattern",
-        "minLength",
-        "maxLength",
-    ),
-    *(*_BOUNDS, "multipleOf", "patternProperties", "minProperties", "maxProperties", "oneOf"),
-    *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
+    *("$schema", "$id", "$ref", "type", "discriminator", *_SELF_CONTAINED),
+    *("patternProperties", "minProperties", "maxProperties", "oneOf"),
+    *("contains", "minContains", "maxContains", "unevaluatedItems"),
     *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas"),
     *("unevaluatedProperties", "not", "if", "then", "else"),
     *("$dynamicRef", "$dynamicAnchor", "$recursiveRef", "$recursiveAnchor"),
@@ -109,19 +103,20 @@ class _Edit:
 
 def needed_edits(text: str, compiles: Callable[[Schema], bool]) -> frozenset[int]:
     """The numbers of the edits that a schema needs. There are none if no edits would help it."""
-    everything = range(len(_edits(json.loads(text))))
-    if not everything or compiles(json.loads(text)) or not compiles(relaxed(text, everything)[0]):
+    edits = _edits(json.loads(text))
+    needed = set(range(len(edits)))
+    if not edits or compiles(json.loads(text)) or not compiles(relaxed(text, needed)[0]):
         return frozenset()
-    needed = set(everything)
 
-    def undo(numbers: range) -> None:
-        if compiles(relaxed(text, needed.difference(numbers))[0]):
+    def undo(groups: list[list[int]]) -> None:
+        numbers = {number for group in groups for number in group}
+        if compiles(relaxed(text, needed - numbers)[0]):
             needed.difference_update(numbers)
-        elif half := len(numbers) // 2:
-            undo(numbers[:half])
-            undo(numbers[half:])
+        elif half := len(groups) // 2:
+            undo(groups[:half])
+            undo(groups[half:])
 
-    undo(everything)
+    undo(_alike(edits))
     return frozenset(needed)
 
 
@@ -145,6 +140,16 @@ def _edits(root: Schema) -> list[_Edit]:
             if keyword == "pattern" and isinstance(value, str):
                 edits.append(_Edit(schema, keyword, _remove_look_arounds))
     return sorted(edits, key=lambda edit: _DOUBTFUL.index(edit.keyword))
+
+
+def _alike(edits: Sequence[_Edit]) -> list[list[int]]:
+    """Numbers of edits that stand or fall together, so that a hundred paths take one trial."""
+    groups: dict[object, list[int]] = {}
+    for number, edit in enumerate(edits):
+        own = repr([edit.schema.get(keyword) for keyword in ("type", *_SELF_CONTAINED)])
+        key = (edit.keyword, edit.apply, own) if edit.keyword in _SELF_CONTAINED else number
+        groups.setdefault(key, []).append(number)
+    return list(groups.values())
 
 
 def _is_doubtful(schema: Schema, keyword: str) -> bool:
