@@ -173,8 +173,9 @@ class Vocabulary:
             return template
         return "{{ bos_token }}" + template
 
-    def _listed_merges(self) -> list[tuple[str, ...]]:
-        return [tuple(merge.split(" ")) for merge in self._metadata["tokenizer.ggml.merges"]]
+    def _listed_merges(self) -> list[tuple[str, str]]:
+        pairs = (merge.split(" ") for merge in self._metadata["tokenizer.ggml.merges"])
+        return [(left, right) for left, right in pairs]
 
     def _byte_level(self, kind: _PreTokenizer) -> Tokenizer:
         model = models.BPE(self._ids(), self._listed_merges(), ignore_merges=kind.whole_words)
@@ -187,7 +188,7 @@ class Vocabulary:
         tokenizer.decoder = decoders.ByteLevel()
         return tokenizer
 
-    def _sentence_piece(self, merges: Sequence[tuple[str, ...]], adds_space: bool) -> Tokenizer:
+    def _sentence_piece(self, merges: Sequence[tuple[str, str]], adds_space: bool) -> Tokenizer:
         unknown = self._tokens[self._id("unknown") or 0]
         model = models.BPE(
             self._ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True
