@@ -126,6 +126,7 @@ def test_a_tokenizer_that_garbles_text_is_refused(tmp_path, part, value):
     ("family", "kind", "wanted"),
     [
         ("mistral", "byte_level", ["1", "2", "Ġ", "a"]),
+        ("mistral", "llama_3", ["12", "Ġ", "a"]),
         ("llama", "byte_level", ["12", "Ġ", "a"]),
         ("mistral", "sentence_piece", ["▁", "<0x31>", "<0x32>", "▁a"]),
     ],
@@ -142,12 +143,23 @@ def test_mistrals_wrong_pattern_for_words_is_mended(tmp_path, family, kind, want
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([by_three_digits, to_bytes])
         backend.decoder = decoders.ByteLevel()
+        backend.add_special_tokens(["<|begin_of_text|>" if kind == "llama_3" else "<s>"])
         loaded = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
     loaded.save_pretrained(tmp_path)
     config = {"model_type": family, "transformers_version": "4.50.0"}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "config.json").write_text(
+        json.dumps(config), encoding="utf-16"
+    )  # transformers opens it
     tokenizer = opened(tmp_path)
     assert list(map(tokenizer.token_name, tokenizer.encode("12 a"))) == wanted
+
+
+def test_a_malformed_list_of_templates_is_named(tmp_path):
+    sentence_piece().save_pretrained(tmp_path)
+    models.small_config("llama").save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": [{"name": "default"}]}')
+    with pytest.raises(TreadleError, match=r"chat_template.json has a malformed .*`template`"):
+        opened(tmp_path)
 
 
 def save_tekken(folder):

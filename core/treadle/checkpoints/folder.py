@@ -29,7 +29,7 @@ def read_text(path: Path, if_missing: str = _DOWNLOAD_ALL) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise unreadable(path, error, "Correct it, or download it again.") from None
     if not isinstance(content, dict):
         raise TreadleError(f"{path} does not hold a JSON object. Correct it.")

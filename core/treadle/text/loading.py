@@ -11,7 +11,14 @@ from typing import Any
 import msgspec
 from tokenizers.models import BPE
 
-from treadle.checkpoints.folder import is_lfs_pointer, read_config, read_json, read_text, unreadable
+from treadle.checkpoints.folder import (
+    as_type,
+    is_lfs_pointer,
+    read_config,
+    read_json,
+    read_text,
+    unreadable,
+)
 from treadle.config import EngineConfig
 from treadle.errors import TreadleError, describe
 from treadle.models.finding import find_small_files
@@ -20,7 +27,7 @@ from treadle.text.tokenizer import Tokenizer
 _log = logging.getLogger(__name__)
 _TEXT_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "tekken.json", "chat_template.jinja"),
+    *("vocab.json", "merges.txt", "tekken.json", "chat_template.jinja", "config.json"),
 )
 _MISTRAL = ("mistral", "mistral3", "ministral", "ministral3", "mixtral", "pixtral")
 _SAMPLE = "a b\nc d"
@@ -47,9 +54,33 @@ class _Step(msgspec.Struct):
         return self.type == kind or any(s.has(kind) for s in self.decoders + self.pretokenizers)
 
 
-class _Steps(msgspec.Struct):
+class _Added(msgspec.Struct):
+    content: str
+
+
+class _Saved(msgspec.Struct):
+    """What is needed of tokenizer.json to tell how it must be loaded."""
+
     decoder: _Step | None = None
     pre_tokenizer: _Step | None = None
+    added_tokens: list[_Added] = []
+
+    @property
+    def is_byte_level(self) -> bool:
+        return bool(self.decoder and self.decoder.has("ByteLevel"))
+
+    @property
+    def may_be_tekken(self) -> bool:
+        """Mistral's architecture is also used with SentencePiece, and with others' vocabularies."""
+        names = {token.content for token in self.added_tokens}
+        is_anothers = "[INST]" not in names and names & {"<|begin_of_text|>", "<|endoftext|>"}
+        splits = bool(self.pre_tokenizer and self.pre_tokenizer.has("Split"))
+        return self.is_byte_level and splits and not is_anothers
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
 
 
 def open_tokenizer(config: EngineConfig, folder: Path) -> Tokenizer:
@@ -102,24 +133,21 @@ def _class_and_options(folder: Path, settings: Any) -> tuple[Any, dict[str, Any]
     )
     family = config.get("model_type")
     named = own.get("tokenizer_class") or ("LlamaTokenizer" if family == "llama" else "")
-    saved = folder / "tokenizer.json"
-    steps = msgspec.json.decode(saved.read_bytes(), type=_Steps) if saved.exists() else _Steps()
-    is_byte_level = bool(steps.decoder and steps.decoder.has("ByteLevel"))
+    file = folder / "tokenizer.json"
+    saved = msgspec.json.decode(file.read_bytes(), type=_Saved) if file.exists() else _Saved()
     has_tekken = (folder / "tekken.json").exists()
 
-    if has_tekken and not saved.exists():  # it does not say which tokens start and end a text
+    if has_tekken and not file.exists():  # it does not say which tokens start and end a text
         roles = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
         options = {name: own.get(name, usual) for name, usual in roles.items()}
         return PreTrainedTokenizerFast, {**options, "fix_mistral_regex": False}
     if family in _MISTRAL:
-        # Some were published with another model's pattern for words. The fix for that would
-        # ruin a SentencePiece tokenizer, which has no such pattern.
-        splits = bool(steps.pre_tokenizer and steps.pre_tokenizer.has("Split"))
-        return PreTrainedTokenizerFast, {"fix_mistral_regex": is_byte_level and splits}
+        # Some of Mistral's Tekken tokenizers were published with the wrong pattern for words.
+        return PreTrainedTokenizerFast, {"fix_mistral_regex": saved.may_be_tekken}
     # With tekken.json, AutoTokenizer would hand over to mistral-common, if that is installed.
     is_generic = named in ("PreTrainedTokenizerFast", "TokenizersBackend") or has_tekken
     # Llama's class is for SentencePiece, yet DeepSeek's byte-level tokenizers name it.
-    if is_generic or (is_byte_level and named.startswith("LlamaTokenizer")):
+    if is_generic or (saved.is_byte_level and named.startswith("LlamaTokenizer")):
         return PreTrainedTokenizerFast, {}
     return AutoTokenizer, {} if settings is None else {"config": settings}
 
@@ -178,10 +206,15 @@ def _kept_apart(folder: Path) -> Any:
     """A template that the tokenizer did not bring: a processor's, or that of the model itself."""
     if (path := folder / "chat_template.jinja").exists():
         return read_text(path)
-    paths = (folder / name for name in ("chat_template.json", "tokenizer_config.json"))
-    templates = (read_json(path).get("chat_template") for path in paths if path.exists())
-    found = next(filter(None, templates), None)
-    return {each["name"]: each["template"] for each in found} if isinstance(found, list) else found
+    for path in (folder / "chat_template.json", folder / "tokenizer_config.json"):
+        found = read_json(path).get("chat_template") if path.exists() else None
+        if found and isinstance(found, list):
+            problem, remedy = f"{path} has a malformed chat_template", "Give --chat-template."
+            listed = as_type(found, list[_NamedTemplate], problem, remedy)
+            return {each.name: each.template for each in listed}
+        if found:
+            return found
+    return None
 
 
 def _plain(loaded: Any) -> str:
