@@ -104,6 +104,17 @@ def test_padding_and_special_tokens_come_only_by_name(qwen):
     assert outcome(qwen, named) == ([*ids("a"), START, *ids("b"), END], "stop")
 
 
+def test_an_ordinary_added_token_is_text(qwen):
+    loaded, engine = models.byte_tokenizer(), start(model_of(qwen))
+    loaded.add_tokens(["<table>"])
+    [table] = loaded.encode("<table>")
+    engine.use_tokenizer(loaded.backend_tokenizer.to_str)
+    grammar, eager = regex("a=(<table>|b){2}!"), {table: 100.0}
+    updates = updates_of(engine, job_of([1], 0, 20, grammar=grammar, logit_bias=eager))
+    tokens = [token for update in updates for token in update.tokens]
+    assert tokens == [*ids("a="), table, table, *ids("!")]
+
+
 def test_a_stop_token_never_cuts_the_text_short(qwen):
     [comma] = ids(",")
     tokens, reason = outcome(qwen, regex("[a,]{4}"), end_tokens=[comma], logit_bias={comma: 100.0})

@@ -72,11 +72,12 @@ def subschemas(root: Schema) -> Iterator[Schema]:
 def tidy(root: Schema) -> None:
     """Rewrites what llguidance refuses for its spelling alone. The meaning stays the same."""
     for schema in subschemas(root):
+        # llguidance refuses a key that it does not know beside a recursive reference. Beside a
+        # oneOf it stays, as it makes llguidance follow the references to see if they overlap.
         combines = "oneOf" not in schema and not schema.keys().isdisjoint(_COMBINING)
         for keyword, value in list(schema.items()):
             # Clients in Go write null for a keyword that is not set.
             is_unset = value is None and keyword not in ("const", "default")
-            # llguidance refuses a key that it does not know beside a recursive reference.
             is_note = combines and keyword not in _KNOWN and not isinstance(value, dict)
             if is_unset or is_note or value in _NO_EFFECT.get(keyword, ()):
                 del schema[keyword]
@@ -185,7 +186,7 @@ def _remove_look_arounds(schema: Schema, keyword: str) -> None:
 
 
 def _is_local(reference: object) -> bool:
-    return isinstance(reference, str) and reference.startswith("#")
+    return isinstance(reference, str) and reference.partition("/")[0] == "#"
 
 
 def _target(root: Schema, reference: str) -> object:
