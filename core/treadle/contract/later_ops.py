@@ -77,12 +77,12 @@ class _Model:
         self.weights: dict[str, Weight | Tensor] = {}
         self.groups = [CacheSpec(layers=1, kv_heads=1, head_size=32, dtype=trial.cache_dtype)]
         self.state_size = 0
-        self._tokens = list(indexes(range(sum(_LENGTHS))).split(list(_LENGTHS)))
+        self._tokens = torch.split(indexes(range(sum(_LENGTHS))), list(_LENGTHS))
         columns = fitting_columns(sum(widths) + 1, trial.format)
         table = self.matrix("table", sum(_LENGTHS), columns, 1)
         split = Split(widths=(*widths, columns - sum(widths)))
         self.inputs = self.op.emit(split, (self.op(Embed(weight="table")),), len(widths) + 1)[:-1]
-        self.given = table.split(list(split.widths), dim=1)[:-1]
+        self.given = torch.split(table, list(split.widths), dim=1)[:-1]
 
     def vector(self, name: str, size: int) -> Tensor:
         self.weights[name] = values = self.random.normal(size)
@@ -118,7 +118,8 @@ class _Model:
         groups = tuple(kernels.cache.allocate(spec, each.blocks) for spec, each in pairs)
         states = torch.full((sum(_LENGTHS), _STATE + self.state_size), torch.nan)
         caches = Caches(groups=groups, states=states if self.state_size else None)
-        step, rows = checked_step(kernels, program, weights, caches), {}
+        step = checked_step(kernels, program, weights, caches)
+        rows: dict[int, Tensor] = {}
         for spans in steps:
             batch, before = self._batch(spans, pages), states.clone()
             for _ in range(2):  # a step that is run again must not count twice
@@ -205,7 +206,9 @@ def _experts(trial: Trial, hidden: int, inner: int, count: int, limit: float | N
     hidden, inner = (fitting_columns(size, trial.format) for size in (hidden, inner))
     model, route = _Model(trial, hidden, count), Route(top_k=3)
     shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
-    names = {f"{part}s": tuple(f"{part} {i}" for i in range(count)) for part in shapes}
+    names: dict[str, Any] = {
+        f"{part}s": tuple(f"{part} {i}" for i in range(count)) for part in shapes
+    }
     for part in shapes if limit else ():
         names[f"{part}_biases"] = tuple(f"{name} bias" for name in names[f"{part}s"])
 
@@ -226,8 +229,7 @@ def _experts(trial: Trial, hidden: int, inner: int, count: int, limit: float | N
             gated = FORMULAS["gelu_tanh"](gate) * up
         share = (shares * (chosen == expert)).sum(dim=1, keepdim=True)
         wanted += linear(gated, "down", expert) * share
-    settings: dict[str, Any] = {"function": "silu", "sharpness": 1.7} if limit else {}
-    op = Experts(**{"function": "gelu_tanh"} | names | settings, limit=limit)
+    op = Experts(**names, function="silu" if limit else "gelu_tanh", limit=limit, sharpness=1.7)
     result = model.op(op, model.inputs[0], model.op(route, model.inputs[1]))
     model.verify(result, wanted, is_rounded=trial.format != "fp32")
 
@@ -254,13 +256,9 @@ def _delta_rule(trial: Trial, key_heads: int, heads: int, key_size: int, value_s
     bias = model.vector("bias", heads)
 
     def formula(mixed: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        parts = (
-            part.unflatten(1, (n, -1))
-            for part, n in zip(
-                mixed.split(widths, dim=1), (key_heads, key_heads, heads), strict=True
-            )
-        )
-        queries, keys, values = parts
+        queries, keys, values = torch.split(mixed, widths, dim=1)
+        queries, keys = (x.reshape(len(x), key_heads, key_size) for x in (queries, keys))
+        values = values.reshape(len(values), heads, value_size)
         queries, keys = (
             (x / (x.square().sum(2, True) + 1e-6).sqrt()).repeat_interleave(heads // key_heads, 1)
             for x in (queries, keys)

@@ -12,7 +12,7 @@ from treadle.contract.ops import against_the_formula
 from treadle.contract.small_model import usual_model
 from treadle.errors import TreadleError
 from treadle.models.planning import default_format
-from treadle.runtime.kernels import Kernels, open_kernels
+from treadle.runtime.kernels import Kernels, loaded_format, open_kernels
 from treadle.runtime.plugins import Plugin, SkewError, as_unavailable
 from treadle.runtime.selection import Choice, rank_backends
 
@@ -44,7 +44,8 @@ def start_backend(
         )
         try:
             kernels = open_kernels(choice.plugin, setup)
-            self_test(kernels, config.dtype, formats, choice.cache_dtype, ops)
+            loaded = list(dict.fromkeys(loaded_format(each, choice.device) for each in formats))
+            self_test(kernels, config.dtype, loaded, choice.cache_dtype, ops)
         except Exception as error:
             failure = choice.plugin.explain(as_unavailable(error, choice.device.tier))
         else:

@@ -11,11 +11,10 @@ from treadle.config import EngineConfig
 from treadle.engine.batching import make_batch
 from treadle.engine.cache.manager import CacheManager
 from treadle.engine.grammar import Constraint, Grammars
-from treadle.engine.model import Model
+from treadle.engine.model import Model, warm_up
 from treadle.engine.sampling import NOT_FINITE, Draw, draw_tokens, take_draws
 from treadle.engine.scheduler import Pacer, Scheduler, Slice
 from treadle.engine.sequence import Sequence
-from treadle.engine.warm_up import warm_up
 from treadle.errors import InvalidRequestError, TreadleError, describe
 from treadle.messages import Job, Stats, Update
 

@@ -1,21 +1,35 @@
-"""Puts a model on a backend: weights, cache and the step that runs them."""
+"""Puts a model on a backend, with its weights, cache and step, and tries it before any request."""
 
 import logging
+import time
+from collections import Counter
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
-from treadle.backend import Caches, Device, Step
+from treadle.backend import ALL_FORMATS, Caches, Device, Step
 from treadle.config import EngineConfig, format_size
 from treadle.contract.self_test import start_backend
-from treadle.engine.cache.size import CacheCosts, CacheShape, check_weights_fit, plan_cache
-from treadle.messages import Limits
+from treadle.engine.batching import make_batch
+from treadle.engine.cache.manager import CacheManager
+from treadle.engine.cache.size import (
+    WARM_UP_TOKENS,
+    CacheCosts,
+    CacheShape,
+    check_weights_fit,
+    plan_cache,
+)
+from treadle.engine.sampling import draw_tokens
+from treadle.engine.scheduler import Scheduler
+from treadle.engine.sequence import Sequence
+from treadle.errors import TreadleError, describe
+from treadle.messages import Job, Limits
 from treadle.models.families import read_layout
 from treadle.models.loading import load_weights, open_checkpoint
 from treadle.models.planning import bytes_by_format, separate_unlike_parts, warn_of_unused
 from treadle.resources import choose_threads
 from treadle.runtime.executable import Executable
-from treadle.runtime.kernels import Kernels
+from treadle.runtime.kernels import Kernels, loaded_format
 from treadle.runtime.selection import device_names, load_plugins
 
 _log = logging.getLogger(__name__)
@@ -46,20 +60,29 @@ def load_model(config: EngineConfig, folder: Path, memory: int | None = None) ->
     layout = read_layout(folder, checkpoint.names, config.max_model_len)
     warn_of_unused(checkpoint, layout)
     layout = separate_unlike_parts(checkpoint, layout, config.load_in_low_bit)
-    sizes_as = partial(bytes_by_format, checkpoint, layout.weights)
-    sizes = sizes_as(config.load_in_low_bit)
+    stored_sizes = cache(partial(bytes_by_format, checkpoint, layout.weights))
     threads, why_threads = (
         (config.threads, "set by --threads") if config.threads else choose_threads()
     )
     plugins = load_plugins(config.backend, config.backend_options)
     ops = {type(op) for op in layout.program.ops}
-    choice, kernels = start_backend(config, plugins, threads, formats=tuple(sizes), ops=ops)
+    formats = tuple(stored_sizes(config.load_in_low_bit))
+    choice, kernels = start_backend(config, plugins, threads, formats=formats, ops=ops)
     device = choice.device
     if memory is not None:
         device = replace(device, memory=min(memory, device.memory))
 
     executable = Executable(kernels, layout, choice.cache_dtype, config.max_model_len)
     kernels = executable.kernels
+
+    def sizes_as(asked: str) -> dict[str, int]:
+        return _as_loaded(stored_sizes(asked), device)
+
+    sizes = sizes_as(config.load_in_low_bit)
+    for format in set(formats) - sizes.keys():
+        _log.warning(
+            "This device lacks %s, so those weights are widened, and take more memory.", format
+        )
     size, weight_format = sum(sizes.values()), " and ".join(sizes)
     on_card = "cpu" not in device_names(device)
     check_weights_fit(config, device.memory, on_card, sizes_as)
@@ -101,9 +124,55 @@ def load_model(config: EngineConfig, folder: Path, memory: int | None = None) ->
     )
 
 
+def _as_loaded(sizes: dict[str, int], device: Device) -> dict[str, int]:
+    loaded: Counter[str] = Counter()
+    for format, size in sizes.items():
+        own = loaded_format(format, device)
+        loaded[own] += round(
+            size * ALL_FORMATS[own].bytes_per_value / ALL_FORMATS[format].bytes_per_value
+        )
+    return dict(loaded.most_common())
+
+
 def _contents(shape: CacheShape) -> str:
     parts = [
         f"{blocks * shape.block_size} tokens" + (f" in windows of {window}" if window else "")
         for blocks, window in zip(shape.blocks, shape.windows, strict=True)
     ]
     return " and ".join(parts + [f"{shape.state_slots} recurrent states"] * bool(shape.state_slots))
+
+
+def warm_up(model: Model) -> float:
+    """Runs every op, so that a broken kernel stops the start.
+
+    Returns the seconds that a token takes in a large batch.
+    """
+    large = min(WARM_UP_TOKENS, model.limits.max_model_len)
+    _try_batch(model, 1)  # kernels change their method with the size of the batch
+    start = time.perf_counter()
+    _try_batch(model, large)
+    return (time.perf_counter() - start) / large
+
+
+def _try_batch(model: Model, tokens: int) -> None:
+    cache_ops = model.kernels.cache
+    prompt = [token % model.limits.vocab_size for token in range(tokens)]
+    sequence = Sequence(Job(id=0, prompt=prompt, max_tokens=1, temperature=1, top_p=0.9))
+    scheduler = Scheduler(CacheManager(model.cache_shape), 1, lambda _: tokens, speculate=False)
+    scheduler.add(sequence)
+    slices = scheduler.schedule().slices
+    try:
+        logits = model.step(make_batch(slices, cache_ops.block_size))
+        [[draw]] = draw_tokens(slices, logits, model.kernels.sampler)
+        for cache, blocks in zip(model.caches.groups, model.cache_shape.blocks, strict=True):
+            cache_ops.copy_block(cache, 0, min(1, blocks - 1))
+    except Exception as error:
+        raise TreadleError(
+            f"The backend failed its start-up test on {tokens} tokens ({describe(error)}). "
+            "Reinstall it, or choose another with --backend."
+        ) from error
+    if draw.token < 0:
+        raise TreadleError(
+            f"The model gave non-finite logits in its start-up test on {tokens} tokens. "
+            "Check the checkpoint, or try --kv-cache-dtype bfloat16, which has a wider range."
+        )

@@ -21,7 +21,8 @@ from treadle.models.layout import ModelLayout, WeightSource
 from treadle.models.loading import open_checkpoint, read_weight
 from treadle.models.planning import warn_of_unused
 from treadle.quantization.calibrate import calibrate
-from treadle.quantization.passages import cut_passages, quantized_formats, read_text
+from treadle.quantization.layerwise import quantized_formats
+from treadle.quantization.passages import cut_passages, read_text
 from treadle.text.loading import open_tokenizer
 
 _log = logging.getLogger(__name__)

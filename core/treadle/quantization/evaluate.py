@@ -19,14 +19,8 @@ from treadle.models.finding import find_model
 from treadle.models.layout import ModelLayout
 from treadle.models.loading import open_checkpoint
 from treadle.models.planning import bytes_by_format, separate_unlike_parts
-from treadle.quantization.passages import (
-    Passage,
-    cut_passages,
-    quantized_formats,
-    read_originals,
-    read_text,
-    stages,
-)
+from treadle.quantization.layerwise import Originals, Passage, advance, quantized_formats, stages
+from treadle.quantization.passages import cut_passages, read_text
 from treadle.runtime.executable import lone_batch
 from treadle.text.loading import open_tokenizer
 
@@ -147,18 +141,17 @@ def _original_logits(
     checkpoint: Checkpoint,
     layout: ModelLayout,
     passages: Sequence[Sequence[int]],
-    advance: Callable[[float], None],
+    report: Callable[[float], None],
 ) -> Iterator[Tensor]:
     """Holds one matrix at a time, so an original too large for memory can still be compared."""
     *body, head = stages(layout)
+    originals = Originals(checkpoint, layout)
     for start in range(0, len(passages), _PASSAGES_AT_ONCE):
         group = [Passage(layout, tokens) for tokens in passages[start : start + _PASSAGES_AT_ONCE]]
-        for ops in body:
-            weights = read_originals(checkpoint, layout, ops)
-            for passage in group:
-                passage.advance(ops, weights)
-            advance(len(group) / len(body))
-        weights = read_originals(checkpoint, layout, head)
+        for stage in body:
+            advance(group, stage, originals.of(stage))
+            report(len(group) / len(body))
+        weights = originals.of(head)
         for passage in group:
-            passage.advance(head, weights)
+            advance([passage], head, weights)
             yield passage.values.pop(head[-1].outputs[0])

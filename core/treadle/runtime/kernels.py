@@ -1,11 +1,16 @@
 """A backend's kernels, with the reference's in place of those that it does not supply."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from treadle.backend import (
+    ALL_FORMATS,
     BASIC_OPS,
+    WEIGHT_FORMATS,
     AttentionKernel,
     CacheOps,
     Caches,
@@ -16,10 +21,14 @@ from treadle.backend import (
     Sampler,
     Setup,
     Step,
+    Weight,
     WeightLoader,
 )
+from treadle.errors import TreadleError
 from treadle.runtime.plugins import Plugin, check_kernel
 from treadle.runtime.reference import CanonicalWeights, PagedCache, attention, draw_tokens, matmul
+
+WIDENED_FORMAT = "sym_int8"
 
 
 @dataclass(frozen=True)
@@ -80,4 +89,35 @@ def open_kernels(plugin: Plugin, setup: Setup) -> Kernels:
     check_kernel("cache", kernels.cache, CacheOps)
     check_kernel("attention", kernels.attention, AttentionKernel)
     check_kernel("sampler", kernels.sampler, Sampler)
-    return kernels
+    if all(loaded_format(format, setup.device) == format for format in ALL_FORMATS):
+        return kernels
+    return replace(kernels, weights=_Widening(kernels.weights, setup.device))
+
+
+def loaded_format(format: str, device: Device) -> str:
+    """A format that came after the device's plugin is a table of int8 codes, and is widened."""
+    return format if format in (*WEIGHT_FORMATS, *device.formats) else WIDENED_FORMAT
+
+
+@dataclass(frozen=True)
+class _Widening:
+    loader: WeightLoader
+    device: Device
+
+    def load(self, weight: Weight) -> Any:
+        if loaded_format(weight.format, self.device) != weight.format:
+            scales = weight.group_scales()
+            assert scales is not None
+            if not scales.half().isfinite().all():
+                raise TreadleError(
+                    f"A weight in {weight.format} is too large for {WIDENED_FORMAT}, which this "
+                    "backend would hold it in. Use an undamaged checkpoint, or another --backend."
+                )
+            table = torch.tensor(ALL_FORMATS[weight.format].table, dtype=torch.int8)
+            weight = Weight(
+                format=WIDENED_FORMAT, codes=table[weight.codes.int()], scales=scales.half()
+            )
+        return self.loader.load(weight)
+
+    def rows(self, loaded: Any, indexes: Tensor) -> Tensor:
+        return self.loader.rows(loaded, indexes)

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from treadle.backend import BASIC_OPS, Device, Op
+from treadle.backend import BASIC_OPS, WEIGHT_FORMATS, Device, Op
 from treadle.config import EngineConfig
 from treadle.errors import TreadleError
 from treadle.runtime.discovery import installed_backends
-from treadle.runtime.kernels import declared_ops
+from treadle.runtime.kernels import WIDENED_FORMAT, declared_ops
 from treadle.runtime.plugins import Plugin, load_plugin
 
 _log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def rank_backends(
         ("--device", (config.device,), device_names),
         ("--cpu-isa", (config.cpu_isa,), lambda device: (device.tier,)),
         *(
-            (_what_asks_for(format, config), (format,), lambda device: device.formats)
+            (_what_asks_for(format, config), _will_do_for(format), lambda device: device.formats)
             for format in formats or (config.load_in_low_bit,)
         ),
         ("--kv-cache-dtype", config.cache_dtypes, lambda device: device.cache_dtypes),
@@ -119,6 +119,10 @@ def device_names(device: Device) -> tuple[str, str]:
 def _why_not(plugins: Sequence[Plugin], name: str) -> str:
     problems = (p for plugin in plugins if plugin.name == name for p in plugin.probe.unavailable)
     return "".join(f" For {name}: {p.reason}. {p.remedy}".rstrip() for p in problems)
+
+
+def _will_do_for(format: str) -> tuple[str, ...]:
+    return (format,) if format in WEIGHT_FORMATS else (format, WIDENED_FORMAT)
 
 
 def _what_asks_for(format: str, config: EngineConfig) -> str:
