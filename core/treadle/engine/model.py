@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from treadle.backend import ALL_FORMATS, Caches, Device, Step
@@ -60,7 +60,7 @@ def load_model(config: EngineConfig, folder: Path, memory: int | None = None) ->
     layout = read_layout(folder, checkpoint.names, config.max_model_len)
     warn_of_unused(checkpoint, layout)
     layout = separate_unlike_parts(checkpoint, layout, config.load_in_low_bit)
-    stored_sizes = cache(partial(bytes_by_format, checkpoint, layout.weights))
+    stored_sizes = lru_cache(partial(bytes_by_format, checkpoint, layout.weights))
     threads, why_threads = (
         (config.threads, "set by --threads") if config.threads else choose_threads()
     )

@@ -48,7 +48,8 @@ def load_plugin(
         manager.add_hookspecs(Hooks)
     except (Exception, SystemExit) as error:
         probe = Probe(contract_version=CONTRACT_VERSION, unavailable=(as_unavailable(error),))
-    return Plugin(name, cast(Hooks, manager.hook), probe, frozenset(vars(manager.hook)), declared)
+    supplied = frozenset(key for key, hook in vars(manager.hook).items() if hook.get_hookimpls())
+    return Plugin(name, cast(Hooks, manager.hook), probe, supplied, declared)
 
 
 def as_unavailable(error: BaseException, tier: str | None = None) -> Unavailable:

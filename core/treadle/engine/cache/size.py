@@ -15,7 +15,8 @@ _log = logging.getLogger(__name__)
 _USUAL_BYTES = 4_000_000_000
 _USUAL_SEQUENCES, _USUAL_TOKENS, _AMPLE_CONTEXT = 16, 2048, 8192
 _STATES_IN_A_STEP = 2  # one is read and another written
-_STATES_FOR_EACH = 4  # with room for snapshots
+_STATES_FOR_EACH = 4  # with those of its snapshots that matter most
+_ROOM_FOR_SNAPSHOTS = 2  # times what --max-num-seqs sequences hold, where memory allows
 WARM_UP_TOKENS = 64
 _WEIGHTS_SHARE = 0.95  # loading, the steps and the least of caches need the rest
 
@@ -112,7 +113,8 @@ def plan_cache(
             "Raise --kv-cache-memory or lower --max-model-len."
         )
     # One very long context must not leave the others without their windows and states.
-    for_others = min(size // 4, _USUAL_SEQUENCES * needs.each_more(context))
+    most_others = _ROOM_FOR_SNAPSHOTS * config.max_num_seqs
+    for_others = min(size // 4, min(_USUAL_SEQUENCES, most_others) * needs.each_more(context))
     if not config.max_model_len:
         beside_others = needs.longest_context(size - for_others, context)
         fitting = min(fitting, max(beside_others, _AMPLE_CONTEXT))
@@ -122,7 +124,7 @@ def plan_cache(
             "Raise --kv-cache-memory for a longer one.",
             *(fitting, context),
         )
-    shape = needs.divide(size, fitting, for_others, 2 * config.max_num_seqs)
+    shape = needs.divide(size, fitting, for_others, most_others)
     return CachePlan(shape, needs.bytes_of(shape.blocks, shape.state_slots), fitting, reason)
 
 
@@ -142,7 +144,7 @@ def _choose_size(
                 f"{format_size(spare)}. Lower it."
             )
         return size, "set by --kv-cache-memory"
-    each = one_context + 2 * needs.each_more(context)
+    each = one_context + _ROOM_FOR_SNAPSHOTS * needs.each_more(context)
     limits = [(config.max_num_seqs * each, "all that --max-num-seqs can fill")]
     if on_card:
         share = usable_memory(config, memory, on_card) - weight_bytes
