@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType as Kind
 from tests.support import models
 from tests.support.weight_files import TOKENS, assert_same_logprobs, random_model, save_gguf
 from treadle import LLM, SamplingParams, TreadleError
+from treadle.backend import Rotary
 from treadle.checkpoints.gguf.header import TENSOR_FORMATS
 from treadle.config import EngineConfig
 from treadle.models.families import read_layout
@@ -80,6 +81,18 @@ def test_llama3s_scaling_comes_from_its_tensor_of_divisors(tmp_path):
     divisors = random_model("llama").model.rotary_emb.inv_freq / model.model.rotary_emb.inv_freq
     extra = {"rope_freqs.weight": divisors.numpy()}
     assert_same_logprobs(save_gguf(tmp_path / "a.gguf", model, "llama", extra=extra), model)
+
+
+def test_yarns_attn_factor_leaves_the_amplitude_alone(tmp_path):
+    """As in DeepSeek-R1-0528-Qwen3-8B, whose factor neither transformers nor llama.cpp applies."""
+    scaling = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.878, **ORIGINAL}
+    model = random_model("qwen3", head_dim=32, rope_scaling=scaling)
+    model.save_pretrained(folder := tmp_path / "folder")
+    extra = {"{}.rope.scaling.type": "yarn", "{}.rope.scaling.yarn_attn_factor": 0.878, **STRETCH}
+    for path in (folder, save_gguf(tmp_path / "a.gguf", model, "qwen3", extra=extra)):
+        assert_same_logprobs(path, model, load_in_low_bit="fp32")
+        ops = read_layout(found(path)[1], ()).program.ops
+        assert {round(op.amplitude, 3) for op in ops if isinstance(op, Rotary)} == {1.139}
 
 
 @pytest.mark.parametrize("kind", TENSOR_FORMATS)
@@ -194,7 +207,7 @@ def test_sentence_piece_joins_by_score_and_falls_back_on_bytes(tmp_path):
     ("extra", "message"),
     [
         ({"general.architecture": "mamba"}, "architecture of .*, mamba, is not supported"),
-        ({"{}.expert_count": 8}, "expert_count"),
+        ({"{}.attention.clamp_kqv": 8.0}, "attention.clamp_kqv"),
         ({"{}.block_count": None}, "lacks 'block_count'"),
         ({"blk.0.attn_sinks.weight": np.float32([1])}, "a tensor blk.0.attn_sinks.weight"),
         ({"blk.0.odd.weight": np.int16([1])}, "is I16, which is not supported. Use .* Q4_K_M"),
@@ -204,7 +217,7 @@ def test_sentence_piece_joins_by_score_and_falls_back_on_bytes(tmp_path):
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, extra, message):
     path = save_gguf(tmp_path / "a.gguf", random_model("llama"), "llama", extra=extra)
     with pytest.raises(TreadleError, match=message):
-        found(path)
+        open_checkpoint(found(path)[1])
 
 
 def test_another_tokenizer_stands_in_for_one_that_is_not_supported(tmp_path, qwen):

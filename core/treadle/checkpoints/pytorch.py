@@ -38,10 +38,8 @@ class PytorchFiles(TensorFiles):
             del tensors
         super().__init__(entries)
 
-    def raw(self, name: str, rows: slice | None = None) -> Tensor:
-        entry = self.entries[name]
-        tensor = self._tensors(entry.file)[entry.key].detach()
-        return (tensor[rows] if rows else tensor).clone(memory_format=torch.contiguous_format)
+    def _whole(self, entry: TensorInfo) -> Tensor:
+        return self._tensors(entry.file)[entry.key].detach()
 
     def _tensors(self, path: Path) -> dict[str, Tensor]:
         # One file at a time: those from before PyTorch 1.6 cannot be mapped, and are read whole.

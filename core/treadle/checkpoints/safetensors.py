@@ -7,16 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from treadle.checkpoints.checkpoint import Stored, row_runs
+from treadle.checkpoints.checkpoint import WHOLE, Region, Stored
 from treadle.checkpoints.folder import unreadable
 from treadle.errors import TreadleError
 
 _FORMATS = {"F16": "fp16", "BF16": "bf16", "F32": "fp32", "F64": "fp32"}
 # Left on the names by torch.compile, and by training on several devices.
 _WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+# Pages that were read stay resident while their file is open, and opening it parses its whole
+# header, which may list thousands of experts. So files are closed after this much.
+_MOST_MAPPED_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -49,37 +53,57 @@ class TensorFiles(ABC):
             )
         return Stored(file=entry.file, shape=entry.shape, format=_FORMATS[entry.dtype])
 
-    def read(self, name: str) -> Iterator[Tensor]:
-        for rows in row_runs(self.entries[name].shape):
-            yield self.raw(name, rows).float()
+    def read(self, name: str, region: Region = WHOLE) -> Iterator[Tensor]:
+        for rows in region.runs(self.entries[name].shape):
+            values = self.mapped(name, region.index, rows)
+            if columns := region.columns:
+                values = values[:, columns.start : columns.stop]
+            yield values.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+    def raw(self, name: str) -> Tensor:
+        """A copy, in the type that the file has it in."""
+        return self.mapped(name).clone(memory_format=torch.contiguous_format)
+
+    def mapped(self, name: str, index: int | None = None, rows: slice | None = None) -> Tensor:
+        """A view of the file: the tensor, or one of a stack, or some rows of that."""
+        tensor = self._whole(self.entries[name])
+        tensor = tensor if index is None else tensor[index]
+        return tensor[rows] if rows else tensor
 
     @abstractmethod
-    def raw(self, name: str, rows: slice | None = None) -> Tensor:
-        """A copy of these rows, or of all, in the type that the file has them in."""
+    def _whole(self, entry: TensorInfo) -> Tensor: ...
 
 
 class SafetensorsFiles(TensorFiles):
     def __init__(self, paths: Iterable[Path]) -> None:
         entries = []
         for path in paths:
-            with _open(path) as file:
+            with _reading(path), safe_open(path, "pt") as file:
                 for key in file.offset_keys():
                     part = file.get_slice(key)
                     entries.append(TensorInfo(path, key, tuple(part.get_shape()), part.get_dtype()))
         super().__init__(entries)
+        self._open: dict[Path, Any] = {}
+        self._mapped_bytes = 0
 
-    def raw(self, name: str, rows: slice | None = None) -> Tensor:
-        entry = self.entries[name]
-        # Opened anew each time, so that pages already read do not stay mapped.
-        with _open(entry.file) as file:
-            part: Tensor = file.get_slice(entry.key)[rows] if rows else file.get_tensor(entry.key)
-        return part.clone()
+    def mapped(self, name: str, index: int | None = None, rows: slice | None = None) -> Tensor:
+        tensor = super().mapped(name, index, rows)
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self._open, self._mapped_bytes = {}, 0
+        return tensor
+
+    def _whole(self, entry: TensorInfo) -> Tensor:
+        with _reading(entry.file):
+            if entry.file not in self._open:
+                self._open[entry.file] = safe_open(entry.file, "pt")
+            tensor: Tensor = self._open[entry.file].get_tensor(entry.key)
+        return tensor
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, "pt") as file:
-            yield file
+        yield
     except (OSError, SafetensorError) as error:
         raise unreadable(path, error) from error

@@ -12,7 +12,7 @@ from treadle.checkpoints.saved.manifest import is_saved, read_entries
 from treadle.checkpoints.weight_files import gguf_names, weight_names
 from treadle.config import EngineConfig
 from treadle.errors import TreadleError
-from treadle.models.support import check_supported
+from treadle.models.families import check_supported
 
 _log = logging.getLogger(__name__)
 # owner/model, owner/model:Q4_K_M or owner/model/file.gguf

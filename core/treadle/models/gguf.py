@@ -1,21 +1,27 @@
-"""Writes a GGUF file's metadata as the small files of a model's folder.
+"""Makes a GGUF file look like a model's folder, so that the rest sees one kind of model.
 
-So everything but the reader of weights sees one kind of model.
+Its metadata is written as the folder's small files, and its tensors get transformers' names.
 """
 
 import atexit
 import json
+import os
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoints.checkpoint import Checkpoint
 from treadle.checkpoints.folder import GGUF_POINTER
-from treadle.checkpoints.gguf.config import model_config
 from treadle.checkpoints.gguf.header import Header, read_header
-from treadle.checkpoints.gguf.names import renamed_tensors
+from treadle.checkpoints.gguf.names import TensorNames
+from treadle.checkpoints.gguf.settings import Metadata
 from treadle.checkpoints.gguf.vocabulary import Vocabulary
+from treadle.checkpoints.gguf.weights import GgufWeights
+from treadle.checkpoints.views import View, Views
 from treadle.errors import TreadleError, describe
+from treadle.models.families import gguf_of, lay_out
+from treadle.models.module import Gguf
 
 _SAMPLING = {
     "temp": "temperature",
@@ -29,7 +35,6 @@ _SAMPLING = {
 def extract_metadata(path: Path, with_tokenizer: bool) -> Path:
     """The folder lasts as long as this process."""
     header = read_header(path)
-    renamed_tensors(header)
     try:
         files = _small_files(header, with_tokenizer)
     except TreadleError:
@@ -51,13 +56,41 @@ def extract_metadata(path: Path, with_tokenizer: bool) -> Path:
     return folder
 
 
+def open_gguf(folder: Path) -> Checkpoint:
+    """`folder` is what `extract_metadata` returned."""
+    header = read_header(Path(os.fsdecode((folder / GGUF_POINTER).read_bytes())))
+    family, (layout, config) = _family(header), lay_out(folder, ())
+    names, views = TensorNames(header, family.aliases), dict[str, View]()
+    for weight in layout.weights.values():
+        for name, shape in weight.parts.items():
+            if view := names.find(name, shape[0], layout.views.get(name, ())):
+                views[name] = family.restore(config, name, view)
+    used = [*views.values(), *(names.find(name, 0, ()) for name in layout.spare)]
+    names.check_all_used({view.source for view in used if view})
+    return Views(GgufWeights(header), views, kept=())
+
+
+def _family(header: Header) -> Gguf:
+    if (kind := header.metadata.get("general.type", "model")) != "model":
+        raise TreadleError(f"{header.path} is of the type {kind!r}. Give the model's own file.")
+    return gguf_of(str(header.metadata.get("general.architecture")), header.path)
+
+
+def _config(header: Header) -> dict[str, Any]:
+    family, file = _family(header), Metadata(header)
+    config = file.vocabulary() | family.config(file)
+    if file.window and file.window < file["context_length"] and "sliding_window" not in config:
+        raise file.unsupported("attention.sliding_window")
+    return config
+
+
 def _small_files(header: Header, with_tokenizer: bool) -> dict[str, str]:
     generation: dict[str, Any] = {
         ours: round(value, 6)  # stored as float32
         for theirs, ours in _SAMPLING.items()
         if (value := header.metadata.get(f"general.sampling.{theirs}")) is not None
     }
-    files = {"config.json": json.dumps(model_config(header))}
+    files = {"config.json": json.dumps(_config(header))}
     if with_tokenizer or "tokenizer.ggml.tokens" in header.metadata:
         vocabulary = Vocabulary(header)
         generation["eos_token_id"] = vocabulary.end_tokens()

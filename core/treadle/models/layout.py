@@ -1,10 +1,11 @@
 """What a family produces: a program, and where each of its weights is in a checkpoint."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from treadle.backend import Op, Program
+from treadle.checkpoints.views import View
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class WeightSource:
     is_vocabulary: bool = False  # the embedding and the head suffer most from few bits
     is_transposed: bool = False  # stored as [columns, rows]; `parts` has the shapes after turning
     shift: float = 0  # added to each stored value
+    is_router: bool = False  # a small error here chooses other experts, so it is never quantized
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,10 +44,13 @@ class ModelLayout:
     # By the `layer` of the program's cache ops, which all use group 0 until the model is loaded.
     kv_layers: tuple[KvLayer, ...]
     state_size: int = 0  # the floats that the recurrent ops keep for one sequence
+    # For the parts of weights that a checkpoint may hold inside other tensors: where to look.
+    views: dict[str, tuple[View, ...]] = field(default_factory=dict)
+    spare: frozenset[str] = frozenset()  # tensors that a checkpoint may hold to no purpose
 
 
 class ProgramBuilder:
-    """Names each op's outputs, so that a family reads like the forward pass that it is."""
+    """Names each op's outputs, so that the code reads like the forward pass that it is."""
 
     def __init__(self) -> None:
         self._ops: list[Op] = []
@@ -59,15 +64,9 @@ class ProgramBuilder:
         self._ops.append(replace(op, inputs=inputs, outputs=names))
         return names
 
-    def weight(
-        self,
-        parts: dict[str, tuple[int, ...]],
-        is_vocabulary: bool = False,
-        is_transposed: bool = False,
-        shift: float = 0,
-    ) -> str:
+    def weight(self, parts: dict[str, tuple[int, ...]], **traits: Any) -> str:
         name = "+".join(parts)
-        self.weights[name] = WeightSource(parts, is_vocabulary, is_transposed, shift)
+        self.weights[name] = WeightSource(parts, **traits)
         return name
 
     def program(self) -> Program:

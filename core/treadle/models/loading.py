@@ -2,7 +2,6 @@
 
 import glob
 import logging
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,22 +10,26 @@ import torch
 from torch import Tensor
 
 from treadle.backend import Weight, WeightLoader
-from treadle.checkpoints.checkpoint import Checkpoint, row_runs
+from treadle.checkpoints.checkpoint import Checkpoint, Source, row_runs
 from treadle.checkpoints.folder import GGUF_POINTER, read_config
 from treadle.checkpoints.gptq_awq.reader import PackedCheckpoint
 from treadle.checkpoints.gptq_awq.schemes import read_scheme
+from treadle.checkpoints.mxfp4 import Mxfp4Checkpoint
 from treadle.checkpoints.pytorch import PytorchFiles
 from treadle.checkpoints.quantize import quantize
 from treadle.checkpoints.safetensors import SafetensorsFiles, TensorFiles
 from treadle.checkpoints.saved.manifest import is_saved
 from treadle.checkpoints.saved.reader import SavedFolder
+from treadle.checkpoints.views import Views
 from treadle.checkpoints.weight_files import weight_names
 from treadle.errors import TreadleError
 from treadle.logs import progress_bar
+from treadle.models.families import lay_out
 from treadle.models.layout import WeightSource
 from treadle.models.planning import checked, format_of
 
 _log = logging.getLogger(__name__)
+_LARGEST_EXPONENT = 252  # with which MXFP4's largest code is still a float32
 
 
 def open_checkpoint(folder: Path, load_format: str = "auto") -> Checkpoint:
@@ -34,12 +37,25 @@ def open_checkpoint(folder: Path, load_format: str = "auto") -> Checkpoint:
     if is_saved(folder):
         return SavedFolder(folder)
     if (folder / GGUF_POINTER).exists():
-        from treadle.checkpoints.gguf.weights import GgufWeights  # slow to import
+        from treadle.models.gguf import open_gguf  # slow to import
 
-        return GgufWeights(Path(os.fsdecode((folder / GGUF_POINTER).read_bytes())))
+        return open_gguf(folder)
+    source = _open_source(folder, load_format)
+    layout, views = lay_out(folder, source.names)[0], {}
+    for name, places in layout.views.items():
+        if view := next((view for view in places if view.source in source.names), None):
+            views[name] = view
+    used = {name for weight in layout.weights.values() for name in weight.parts}
+    hidden = {view.source for view in views.values()} - used | layout.spare
+    return Views(source, views, kept=set(source.names) - hidden)
+
+
+def _open_source(folder: Path, load_format: str) -> Source:
     files = _tensor_files(folder, load_format)
     if (scheme := read_scheme(folder)) is None:
         return files
+    if scheme.method == "mxfp4":
+        return Mxfp4Checkpoint(files)
     if scheme.rounds_activations:
         _log.info(
             "The checkpoint's integer weights are kept. Activations and the KV cache are rounded "
@@ -71,7 +87,7 @@ def load_weights(
             *(" and ".join(kept), asked),
         )
     # A weight is briefly held twice. The largest go first, while there is most room.
-    order = sorted(sources, key=lambda name: not sources[name].is_vocabulary)
+    order = sorted(sources, key=lambda name: -sources[name].size * sources[name].is_vocabulary)
     loaded: dict[str, Any] = {}
     with progress_bar() as progress:
         bar = progress.add_task("Loading weights", total=sum(s.size for s in sources.values()))
@@ -126,5 +142,7 @@ def _runs(checkpoint: Checkpoint, source: WeightSource, name: str) -> Iterator[T
 
 
 def _is_finite(tensor: Tensor) -> bool:
+    if tensor.dtype == torch.uint8:  # MXFP4's exponents
+        return int(tensor.max()) <= _LARGEST_EXPONENT
     # One-byte codes are integers, or floats whose row's scale would show the fault.
     return tensor.element_size() == 1 or all(end.isfinite() for end in tensor.aminmax())

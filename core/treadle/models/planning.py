@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 
-from treadle.backend import WEIGHT_FORMATS, Concat, Linear, Op, Program, Reorder, Weight
+from treadle.backend import ALL_FORMATS, Concat, Experts, Linear, Op, Program, Reorder, Weight
 from treadle.checkpoints.checkpoint import Checkpoint, Stored
 from treadle.errors import TreadleError
 from treadle.models.layout import ModelLayout, WeightSource
@@ -27,8 +27,10 @@ def format_of(checkpoint: Checkpoint, source: WeightSource, asked: str) -> str:
     stored = checked(checkpoint, source, next(iter(source.parts)))
     if stored.is_quantized or (stored.is_prepared and asked == "auto"):
         return stored.format
+    if source.is_router and asked != "fp32":
+        return stored.format
     format = default_format(asked)
-    return "sym_int8" if source.is_vocabulary and WEIGHT_FORMATS[format].bits < 8 else format
+    return "sym_int8" if source.is_vocabulary and ALL_FORMATS[format].bits < 8 else format
 
 
 def bytes_by_format(
@@ -39,7 +41,7 @@ def bytes_by_format(
     for source in sources.values():
         if len(source.shape) == 2:
             format = format_of(checkpoint, source, asked)
-            sizes[format] += int(source.size * WEIGHT_FORMATS[format].bytes_per_value)
+            sizes[format] += int(source.size * ALL_FORMATS[format].bytes_per_value)
     return dict(sizes.most_common())
 
 
@@ -115,5 +117,23 @@ def separate_unlike_parts(checkpoint: Checkpoint, layout: ModelLayout, asked: st
 
     ops: list[Op] = []
     for op in layout.program.ops:
+        if isinstance(op, Experts):
+            _check_experts(checkpoint, layout, op, asked)
         ops.extend(rewritten(op) if isinstance(op, Linear) else [op])
     return replace(layout, program=Program(ops=tuple(ops)), weights=weights)
+
+
+def _check_experts(checkpoint: Checkpoint, layout: ModelLayout, op: Experts, asked: str) -> None:
+    """One op runs all of a layer's experts, so they cannot be split as a Linear is."""
+    remedy = "Use another quantization of it, or the unquantized model with --load-in-low-bit."
+    for names in (op.gates, op.ups, op.downs):
+        formats = {format_of(checkpoint, layout.weights[name], asked): name for name in names}
+        if len(formats) > 1:
+            found = " and ".join(f"{name} is {format}" for format, name in formats.items())
+            raise TreadleError(f"A layer's experts must share a format, but {found}. {remedy}")
+        for name in names:
+            if checkpoint.stored(name).order is not None:
+                raise TreadleError(
+                    f"{name} is quantized in act-order (desc_act), which is not supported for "
+                    f"experts. {remedy}"
+                )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle.backend import Rotary
-from treadle.models.support import unsupported
+from treadle.models.config import unsupported
 
 _log = logging.getLogger(__name__)
 _ORIGINAL = "original_max_position_embeddings"
@@ -17,17 +17,30 @@ _KNOWN_SETTINGS = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL),
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attention_factor"),
     *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "finetuned"),
+    # transformers ignores the first two. The others matter only to the positions of an image.
+    *("attn_factor", "max_position_embeddings", "mrope_section", "mrope_interleaved"),
 }
 
 
-def read_rotary(
-    settings: Mapping[str, Any], head_size: int, context: int, max_model_len: int | None
-) -> tuple[Rotary, int]:
-    """The op, and the context that it serves, given the one that the config states."""
+def settle_context(config: Any, max_model_len: int | None, log: bool) -> int:
+    """The longest sequence that the model serves. It leaves longrope with one set of factors."""
+    stated, ropes = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
+    kinds, contexts = getattr(config, "layer_types", None) or [], []
+    for settings in [ropes[kind] for kind in dict.fromkeys(kinds) if kind in ropes] or [ropes]:
+        context = stated
+        if _kind(settings) == "yarn":
+            # Models are told to add yarn to their config and to leave the stated context alone.
+            context = max(stated, int(settings[_ORIGINAL] * _factor(settings, stated)))
+        elif _kind(settings) == "longrope":
+            settings["long_factor"], context = _longrope(settings, stated, max_model_len, log)
+        contexts.append(context)
+    return int(min(contexts))
+
+
+def read_rotary(settings: Mapping[str, Any], head_size: int, context: int) -> Rotary:
+    """`context` is the one that the config states."""
     settings = {name: value for name, value in settings.items() if value is not None}
-    kind = settings.get("rope_type", "default")
-    if kind == "default":
-        kind = settings.get("type", kind)
+    kind = _kind(settings)
     size, amplitude = int(head_size * settings.get("partial_rotary_factor", 1)), 1.0
     if size % 2 or not 0 < size <= head_size:
         raise unsupported("number of rotary dimensions", size)
@@ -42,17 +55,21 @@ def read_rotary(
         case "llama3":
             frequencies = _llama3(settings, 1 / periods)
         case "yarn":
-            factor = settings.get("factor", context / settings[_ORIGINAL])
+            factor = _factor(settings, context)
             frequencies, amplitude = _yarn(settings, periods, factor), _yarn_gain(settings, factor)
-            # Models are told to add yarn to their config and to leave the stated context alone.
-            context = max(context, int(settings[_ORIGINAL] * factor))
         case "longrope":
-            factor = max(1, settings.get("factor", context / settings[_ORIGINAL]))
+            factor = max(1, _factor(settings, context))
             amplitude = math.sqrt(1 + math.log(factor) / math.log(settings[_ORIGINAL]))
-            stretches, context = _longrope(settings, context, max_model_len)
-            frequencies = 1 / (torch.tensor(stretches, dtype=torch.float32) * periods)
+            frequencies = 1 / (torch.tensor(settings["long_factor"], dtype=torch.float32) * periods)
+        case "proportional":
+            # The fast waves of a whole head. The slow ones stand still.
+            slower = settings["rope_theta"] ** (torch.arange(0, size, 2.0) / head_size)
+            frequencies = torch.zeros(head_size // 2)
+            frequencies[: size // 2] = 1 / slower / settings.get("factor", 1)
         case _:
-            raise unsupported("rotary scaling", kind, "linear, llama3, yarn or longrope")
+            raise unsupported(
+                "rotary scaling", kind, "linear, llama3, yarn, longrope or proportional"
+            )
     for name in sorted(settings.keys() - _KNOWN_SETTINGS):
         raise unsupported(f"rotary setting {name}", settings[name])
     if kind in ("yarn", "longrope"):
@@ -60,7 +77,17 @@ def read_rotary(
     if not frequencies.isfinite().all():
         raise ValueError("its rotary settings give frequencies that are not finite")
     turns = tuple(frequencies.tolist())
-    return Rotary(frequencies=turns, head_size=head_size, amplitude=amplitude), context
+    return Rotary(frequencies=turns, head_size=head_size, amplitude=amplitude)
+
+
+def _kind(settings: Mapping[str, Any]) -> str:
+    kind = settings.get("rope_type") or "default"
+    return str(settings.get("type") or kind if kind == "default" else kind)
+
+
+def _factor(settings: Mapping[str, Any], context: int) -> float:
+    factor = settings.get("factor")
+    return float(context / settings[_ORIGINAL] if factor is None else factor)
 
 
 def _llama3(settings: Mapping[str, Any], frequencies: Tensor) -> Tensor:
@@ -96,7 +123,7 @@ def _yarn_gain(settings: Mapping[str, Any], factor: float) -> float:
 
 
 def _longrope(
-    settings: Mapping[str, Any], context: int, max_model_len: int | None
+    settings: Mapping[str, Any], context: int, max_model_len: int | None, log: bool
 ) -> tuple[list[float], int]:
     """Cached keys cannot change their factors as a sequence grows, so one set serves them all."""
     original = settings[_ORIGINAL]
@@ -109,7 +136,7 @@ def _longrope(
             original,
         )
         return settings["long_factor"], context
-    if context > original:
+    if log and context > original:
         _log.info(
             "Rotary scaling: longrope's short factors, which serve %d tokens. "
             "A --max-model-len of up to %d takes the long ones.",

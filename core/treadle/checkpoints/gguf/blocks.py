@@ -91,6 +91,10 @@ def _q6_k(blocks: _Array) -> _Fields:
     return {"scale_units": _half(blocks, 208), "scales": scales, "codes": codes - 32}
 
 
+def _mxfp4(blocks: _Array) -> _Fields:
+    return {"scales": blocks[:, :1], "codes": _bit_fields(blocks[:, 1:], 4, 16)}
+
+
 _UNPACKERS = {
     "sym_int4": _q4_0,
     "asym_int4": _q4_1,
@@ -100,4 +104,5 @@ _UNPACKERS = {
     "q4_k": _q4_k,
     "q5_k": _q5_k,
     "q6_k": _q6_k,
+    "mxfp4": _mxfp4,
 }

@@ -6,7 +6,7 @@ The gguf package's reader makes an array of each token, which takes many seconds
 import math
 import mmap
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ TENSOR_FORMATS = {
     "Q4_K": "q4_k",
     "Q5_K": "q5_k",
     "Q6_K": "q6_k",
+    "MXFP4": "mxfp4",
 }
 _TYPE_NAMES = {int(kind): kind.name for kind in GGMLQuantizationType}
 _STRUCT_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -46,6 +47,10 @@ class GgufTensor:
         """A vector's rows are its values."""
         values, size = GGML_QUANT_SIZES[self.kind]
         return math.prod(self.shape[1:]) // values * size
+
+    def at(self, index: int) -> "GgufTensor":
+        """One tensor of a stack."""
+        return replace(self, start=self.start + index * self.row_bytes, shape=self.shape[1:])
 
     def read(self, rows: slice) -> bytearray:
         data = bytearray((rows.stop - rows.start) * self.row_bytes)
@@ -113,7 +118,7 @@ def _parse(path: Path, data: mmap.mmap) -> Header:
         entry = GgufTensor(
             file=path, start=base + offset, shape=shape, kind=GGMLQuantizationType[kind]
         )
-        if math.prod(shape[1:]) % GGML_QUANT_SIZES[entry.kind][0]:
+        if (shape[-1] if len(shape) > 1 else 1) % GGML_QUANT_SIZES[entry.kind][0]:
             raise ValueError(f"the rows of {name} are not whole blocks")
         if entry.start + shape[0] * entry.row_bytes > len(data):
             raise ValueError(f"it ends before {name} does")

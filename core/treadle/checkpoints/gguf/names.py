@@ -1,95 +1,75 @@
-"""What transformers calls each tensor of a GGUF file."""
+"""Finds a model's weights among a GGUF file's tensors, by the gguf package's map of names."""
 
 import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
-from treadle.checkpoints.gguf.header import GgufTensor, Header
+from gguf import MODEL_ARCH_NAMES, MODEL_TENSOR, TENSOR_NAMES, TensorNameMap
+
+from treadle.checkpoints.gguf.header import Header
+from treadle.checkpoints.views import View
 from treadle.errors import TreadleError
 
-# Each {} is the number of a layer.
-_LAYER = "model.layers.{}."
-_DECODER = {
-    "token_embd.weight": "model.embed_tokens.weight",
-    "output_norm.weight": "model.norm.weight",
-    "output.weight": "lm_head.weight",
-    "blk.{}.attn_norm.weight": _LAYER + "input_layernorm.weight",
-    "blk.{}.attn_output.weight": _LAYER + "self_attn.o_proj.weight",
-    "blk.{}.ffn_norm.weight": _LAYER + "post_attention_layernorm.weight",
-    "blk.{}.ffn_down.weight": _LAYER + "mlp.down_proj.weight",
-}
-_QKV_BIASES = {f"blk.{{}}.attn_{x}.bias": f"{_LAYER}self_attn.{x}_proj.bias" for x in "qkv"}
-_OTHER_BIASES = {
-    "blk.{}.attn_output.bias": _LAYER + "self_attn.o_proj.bias",
-    **{f"blk.{{}}.ffn_{x}.bias": f"{_LAYER}mlp.{x}_proj.bias" for x in ("gate", "up", "down")},
-}
-_UNFUSED = {
-    **_DECODER,
-    **{f"blk.{{}}.attn_{x}.weight": f"{_LAYER}self_attn.{x}_proj.weight" for x in "qkv"},
-    **{f"blk.{{}}.ffn_{x}.weight": f"{_LAYER}mlp.{x}_proj.weight" for x in ("gate", "up")},
-}
-_HEAD_NORMS = {f"blk.{{}}.attn_{x}_norm.weight": f"{_LAYER}self_attn.{x}_norm.weight" for x in "qk"}
-_GEMMA = {
-    **_UNFUSED,
-    "blk.{}.post_attention_norm.weight": _LAYER + "post_attention_layernorm.weight",
-    "blk.{}.ffn_norm.weight": _LAYER + "pre_feedforward_layernorm.weight",
-    "blk.{}.post_ffw_norm.weight": _LAYER + "post_feedforward_layernorm.weight",
-}
-_GPT2_MODULES = {
-    "output_norm": "ln_f",
-    "blk.{}.attn_norm": "h.{}.ln_1",
-    "blk.{}.attn_qkv": "h.{}.attn.c_attn",
-    "blk.{}.attn_output": "h.{}.attn.c_proj",
-    "blk.{}.ffn_norm": "h.{}.ln_2",
-    "blk.{}.ffn_up": "h.{}.mlp.c_fc",
-    "blk.{}.ffn_down": "h.{}.mlp.c_proj",
-}
-_NAMES = {
-    "llama": _UNFUSED | _QKV_BIASES | _OTHER_BIASES,
-    "qwen2": _UNFUSED | _QKV_BIASES,
-    "qwen3": _UNFUSED | _HEAD_NORMS,
-    "phi3": {
-        **_DECODER,
-        "blk.{}.attn_qkv.weight": _LAYER + "self_attn.qkv_proj.weight",
-        "blk.{}.ffn_up.weight": _LAYER + "mlp.gate_up_proj.weight",
-    },
-    "gemma2": _GEMMA,
-    "gemma3": _GEMMA | _HEAD_NORMS,
-    "gpt2": {
-        "token_embd.weight": "transformer.wte.weight",
-        "position_embd.weight": "transformer.wpe.weight",
-        "output.weight": "lm_head.weight",
-        **{
-            f"{theirs}.{kind}": f"transformer.{ours}.{kind}"
-            for theirs, ours in _GPT2_MODULES.items()
-            for kind in ("weight", "bias")
-        },
-    },
+_EXPERT = re.compile(r".*?\.(\d+)\..*experts\.(\d+)\.(gate|up|down)_proj(\.weight|\.bias)")
+# The converter may join two matrices that have the same input, the first above the second.
+_JOINED = {
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
 # These become settings of the config.
 _ROTARY = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 
 
-def architecture_of(header: Header) -> str:
-    architecture = str(header.metadata.get("general.architecture"))
-    if (kind := header.metadata.get("general.type", "model")) != "model":
-        raise TreadleError(f"{header.path} is of the type {kind!r}. Give the model's own file.")
-    if architecture not in _NAMES:
-        raise TreadleError(
-            f"The architecture of {header.path}, {architecture}, is not supported. "
-            f"Use one of: {', '.join(_NAMES)}."
-        )
-    return architecture
+class TensorNames:
+    def __init__(self, header: Header, aliases: Mapping[str, str]) -> None:
+        """`aliases` has the endings that the converter replaces before it looks a name up."""
+        self._header, self._aliases = header, aliases
+        self._architecture = name = header.metadata["general.architecture"]
+        self._blocks: int = header.metadata[f"{name}.block_count"]
+        [number] = (number for number, known in MODEL_ARCH_NAMES.items() if known == name)
+        self._map = TensorNameMap(number, self._blocks)
 
+    def find(self, name: str, rows: int, views: Iterable[View]) -> View | None:
+        """`views` are where a checkpoint of transformers may have the weight, which has `rows`."""
+        for view in self._candidates(name, views):
+            if view.source in self._header.tensors:
+                return view
+            for joined, parts in _JOINED.items():
+                for place, part in enumerate(parts):
+                    source = view.source.replace(f".{part}.", f".{joined}.")
+                    if entry := self._header.tensors.get(source):
+                        first = place * (entry.shape[view.index is not None] - rows)
+                        return replace(view, source=source, rows=range(first, first + rows))
+        return None
 
-def renamed_tensors(header: Header) -> dict[str, GgufTensor]:
-    """A tensor with no name here would change the maths, so it is refused."""
-    names, renamed = _NAMES[architecture_of(header)], {}
-    for name, entry in header.tensors.items():
-        pattern = re.sub(r"^blk\.\d+", "blk.{}", name)
-        if pattern in names:
-            renamed[names[pattern].format(name.split(".")[1])] = entry
-        elif name not in _ROTARY:
-            raise TreadleError(
-                f"{header.path} has a tensor {name}, which is not supported in the "
-                f"{architecture_of(header)} architecture. Use another model."
-            )
-    return renamed
+    def check_all_used(self, used: set[str]) -> None:
+        """A tensor that the model has no place for would change the maths, so it is refused."""
+        # The last layers may be those of multi-token prediction, which the model does not need.
+        extra = self._header.metadata.get(f"{self._architecture}.nextn_predict_layers", 0)
+        spare = tuple(f"blk.{self._blocks - 1 - layer}." for layer in range(extra))
+        for name in self._header.tensors:
+            if name not in used and name not in _ROTARY and not name.startswith(spare):
+                raise TreadleError(
+                    f"{self._header.path} has a tensor {name}, which is not supported in the "
+                    f"{self._architecture} architecture. Use another model."
+                )
+
+    def _candidates(self, name: str, views: Iterable[View]) -> Iterator[View]:
+        if match := _EXPERT.fullmatch(name):
+            layer, expert, role, ending = match.groups()
+            stack = TENSOR_NAMES[MODEL_TENSOR[f"FFN_{role.upper()}_EXP"]].format(bid=layer)
+            yield View(stack + ending, index=int(expert))
+            return
+        for view in (*views, View(name)):
+            if source := self._look_up(view.source):
+                yield replace(view, source=source)
+
+    def _look_up(self, name: str) -> str | None:
+        if name == "lm_head.weight":  # the map leaves it out where models are usually tied
+            return TENSOR_NAMES[MODEL_TENSOR.OUTPUT] + ".weight"
+        for ending, alias in self._aliases.items():
+            if name.endswith(ending):
+                name = name.removesuffix(ending) + alias
+        found: str | None = self._map.get_name(name, try_suffixes=(".weight", ".bias", ".scale"))
+        return found

@@ -1,26 +1,21 @@
-"""Reads a GGUF file's tensors, and undoes what llama.cpp's converter did to them."""
+"""Reads a GGUF file's tensors, by the file's own names and in its own order."""
 
 from collections.abc import Iterator, KeysView
-from pathlib import Path
 
 import torch
 from gguf import GGML_QUANT_SIZES
 from torch import Tensor
 
-from treadle.backend import WEIGHT_FORMATS, Weight
-from treadle.checkpoints.checkpoint import Stored, row_runs
+from treadle.backend import ALL_FORMATS, Weight
+from treadle.checkpoints.checkpoint import FLOAT_FORMATS, WHOLE, Region, Stored
 from treadle.checkpoints.gguf.blocks import unpack
-from treadle.checkpoints.gguf.config import model_config
-from treadle.checkpoints.gguf.header import TENSOR_FORMATS, read_header
-from treadle.checkpoints.gguf.names import architecture_of, renamed_tensors
+from treadle.checkpoints.gguf.header import TENSOR_FORMATS, Header
+from treadle.errors import TreadleError
 
 
 class GgufWeights:
-    def __init__(self, path: Path) -> None:
-        header = read_header(path)
-        self._architecture = architecture_of(header)
-        self._entries = renamed_tensors(header)
-        self._head_size: int = model_config(header).get("head_dim", 1)
+    def __init__(self, header: Header) -> None:
+        self._entries = header.tensors
 
     @property
     def names(self) -> KeysView[str]:
@@ -31,22 +26,24 @@ class GgufWeights:
         format = TENSOR_FORMATS[entry.kind.name]
         return Stored(file=entry.file, shape=entry.shape, format=format, is_prepared=True)
 
-    def read(self, name: str) -> Iterator[Tensor | Weight]:
-        entry, stored = self._entries[name], self.stored(name)
-        # llama.cpp turns neighbouring rows of a Llama's head, where transformers turns its halves.
-        is_interleaved = self._architecture == "llama" and (
-            ".q_proj." in name or ".k_proj." in name
-        )
-        has_one_added = self._architecture.startswith("gemma") and name.endswith("norm.weight")
-        for rows in row_runs(entry.shape, multiple=self._head_size):
+    def read(self, name: str, region: Region = WHOLE) -> Iterator[Tensor | Weight]:
+        whole = self._entries[name]
+        entry = whole if region.index is None else whole.at(region.index)
+        format, (block_values, block_bytes) = self.stored(name).format, GGML_QUANT_SIZES[entry.kind]
+        wanted = slice(None)
+        if columns := region.columns:
+            if columns.start % block_values or columns.stop % block_values:
+                raise TreadleError(
+                    f"{name} in {entry.file} is read in pieces, which would cut the blocks of "
+                    f"{entry.kind.name}. Use a file that has it in Q8_0."
+                )
+            wanted = slice(columns.start // block_values, columns.stop // block_values)
+        for rows in region.runs(whole.shape):
+            count = rows.stop - rows.start
             data = torch.frombuffer(entry.read(rows), dtype=torch.uint8)
-            if is_interleaved:
-                data = data.view(-1, self._head_size // 2, 2, entry.row_bytes)
-                data = data.transpose(1, 2).flatten()
-            if stored.is_quantized:
-                blocks = data.view(-1, GGML_QUANT_SIZES[entry.kind][1]).numpy()
-                yield unpack(blocks, stored.format, rows.stop - rows.start)
+            blocks = data.view(count, -1, block_bytes)[:, wanted].reshape(-1, block_bytes)
+            if format in FLOAT_FORMATS:
+                values = blocks.view(ALL_FORMATS[format].dtype).float()
+                yield values.view(count, -1) if len(entry.shape) > 1 else values.view(count)
             else:
-                values = data.view(WEIGHT_FORMATS[stored.format].dtype).float()
-                values = values.view(-1, *entry.shape[1:])
-                yield values - 1 if has_one_added else values
+                yield unpack(blocks.numpy(), format, count)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle.backend import GROUP_SIZE, WEIGHT_FORMATS, Weight
-from treadle.checkpoints.checkpoint import Stored, row_runs
+from treadle.checkpoints.checkpoint import WHOLE, Region, Stored
 from treadle.checkpoints.gptq_awq import packings
 from treadle.checkpoints.gptq_awq.packings import Packing
 from treadle.checkpoints.gptq_awq.schemes import Scheme
@@ -54,15 +54,20 @@ class PackedCheckpoint:
                 )
         return self._stored[name]
 
-    def read(self, name: str) -> Iterator[Tensor | Weight]:
+    def read(self, name: str, region: Region = WHOLE) -> Iterator[Tensor | Weight]:
         if name not in self._quantized:
-            yield from self._files.read(name)
+            yield from self._files.read(name, region)
             return
+        if region.columns:
+            raise TreadleError(
+                f"{name} is quantized, and is too large to load in one piece. "
+                "Use the unquantized model with --load-in-low-bit."
+            )
         format = self.stored(name).format
         traits = WEIGHT_FORMATS[format]
         with self._packing(name) as packing:
             (order, groups), all_codes = self._arrange(packing), packing.codes()
-            for rows in row_runs(packing.shape):
+            for rows in region.runs(packing.shape):
                 codes = all_codes[rows, : packing.shape[1]]
                 codes = codes if order is None else codes[:, order]
                 scales, offsets = packing.scales[rows][:, groups].half(), None

@@ -8,7 +8,7 @@ from typing import Any
 from treadle.checkpoints.folder import read_json, whole_numbers
 from treadle.errors import TreadleError, describe
 
-_METHODS = ("gptq", "awq", "compressed-tensors")
+_METHODS = ("gptq", "awq", "compressed-tensors", "mxfp4")
 _GROUP_SIZE = 32  # the canonical weight's, whose module would import torch
 # Early GPTQ and AWQ tools wrote a file of their own.
 _OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -34,6 +34,8 @@ def read_scheme(folder: Path) -> Scheme | None:
         if not settings:
             return None
         method = _allow(settings, "quant_method", *_METHODS)
+        if method == "mxfp4":
+            return Scheme(method=method, group_sizes=(_GROUP_SIZE,))
         return {"gptq": _gptq, "awq": _awq}.get(method, _compressed)(settings)
     except (AttributeError, KeyError, TypeError) as error:
         raise TreadleError(
@@ -44,7 +46,7 @@ def read_scheme(folder: Path) -> Scheme | None:
 def check_declared(declared: str | None, method: str | None) -> None:
     """--quantization only states what the checkpoint is. vLLM's names may add a kernel's."""
     name = (declared or "none").lower().removesuffix("_marlin").replace("_", "-")
-    if name not in ("none", method):
+    if name.removeprefix("gpt-oss-") not in ("none", method):
         raise TreadleError(
             f"--quantization is {declared}, and the checkpoint is {method or 'not'}. "
             "Leave it out: --load-in-low-bit quantizes a model as it loads."

@@ -5,13 +5,11 @@ from collections.abc import Iterator, KeysView
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from treadle.backend import WEIGHT_FORMATS, Weight
+from treadle.backend import ALL_FORMATS, Weight
 from treadle.backend.weights import UNIT_SIZE
 from treadle.checkpoints.checkpoint import FLOAT_FORMATS, Stored
-from treadle.checkpoints.folder import unreadable
 from treadle.checkpoints.safetensors import SafetensorsFiles
 from treadle.checkpoints.saved.manifest import MANIFEST, REMEDY, SavedTensor, read_entries
 from treadle.checkpoints.saved.packing import plane_bytes, planes, unpack
@@ -28,7 +26,7 @@ class SavedFolder:
         self._folder = folder
         self._entries = read_entries(folder)
         for name, entry in self._entries.items():
-            if entry.format not in (WEIGHT_FORMATS if len(entry.shape) == 2 else FLOAT_FORMATS):
+            if entry.format not in (ALL_FORMATS if len(entry.shape) == 2 else FLOAT_FORMATS):
                 raise TreadleError(
                     f"In {folder / MANIFEST}, {name} has the unknown format {entry.format!r}. "
                     "Upgrade Treadle, or quantize the original model again with this release."
@@ -54,7 +52,7 @@ class SavedFolder:
 
     def read(self, name: str) -> Iterator[Tensor | Weight]:
         entry = self._entries[name]
-        traits = WEIGHT_FORMATS[entry.format]
+        traits = ALL_FORMATS[entry.format]
         whole = self._mapped(name, _fields(entry))
         step = max(1, _VALUES_PER_RUN // max(1, math.prod(entry.shape[1:])))
         for start in range(0, entry.shape[0], step):
@@ -69,17 +67,13 @@ class SavedFolder:
     def _mapped(self, name: str, fields: _Fields) -> dict[str, Tensor]:
         """Views of the file, whose pages are let go when the views are."""
         path, tensors = self._folder / self._entries[name].file, {}
-        try:
-            with safe_open(path, "pt") as file:
-                for field, kind in fields.items():
-                    entry = self._files.entries.get(f"{name}.{field}")
-                    if entry is None or entry.file != path:
-                        raise self._damaged(name, field)
-                    tensors[field] = tensor = file.get_tensor(entry.key)
-                    if (tensor.dtype, tensor.shape) != kind:
-                        raise self._damaged(name, field)
-        except (OSError, SafetensorError) as error:
-            raise unreadable(path, error) from error
+        for field, kind in fields.items():
+            entry = self._files.entries.get(key := f"{name}.{field}")
+            if entry is None or entry.file != path:
+                raise self._damaged(name, field)
+            tensors[field] = tensor = self._files.mapped(key)
+            if (tensor.dtype, tensor.shape) != kind:
+                raise self._damaged(name, field)
         return tensors
 
     def _damaged(self, name: str, field: str) -> TreadleError:
@@ -91,7 +85,7 @@ class SavedFolder:
 
 def _fields(entry: SavedTensor) -> _Fields:
     """The type and shape of each tensor that the entry is stored as."""
-    traits = WEIGHT_FORMATS[entry.format]
+    traits = ALL_FORMATS[entry.format]
     if entry.format in FLOAT_FORMATS:
         return {"values": (traits.dtype, entry.shape)}
     rows, columns = entry.shape
@@ -100,6 +94,8 @@ def _fields(entry: SavedTensor) -> _Fields:
         fields[plane] = torch.uint8, plane_bytes(columns, bits)
     if traits.group is None:
         fields["scales"] = torch.float32, 1
+    elif traits.has_exponents:
+        fields["scales"] = torch.uint8, -(-columns // traits.group)
     else:
         for factor in ("scale", "offset") if traits.has_offsets else ("scale",):
             dtype = torch.int8 if traits.has_units else torch.float16

@@ -1,0 +1,101 @@
+"""The table of families, and the way from a model's config to its program.
+
+Each family is a module here. Its `lay_out(root, config)` writes the forward pass, and its `GGUF`
+says what llama.cpp does to it. The table alone can refuse a model: before weights are fetched, or
+torch is imported.
+"""
+
+from collections.abc import Container
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from treadle.checkpoints.folder import read_config, read_json
+from treadle.errors import TreadleError, describe
+from treadle.models.config import check_fixed_settings
+
+if TYPE_CHECKING:
+    from treadle.models.layout import ModelLayout
+    from treadle.models.module import Gguf
+
+
+class _Family(NamedTuple):
+    model_types: tuple[str, ...]
+    gguf: tuple[str, ...] = ()  # its architectures in GGUF files
+    wrappers: tuple[str, ...] = ()  # the types of multimodal models that have it inside
+    reads: tuple[str, ...] = ()  # settings for which any other family is refused
+
+
+_FAMILIES = {
+    "llama": _Family(("llama",), gguf=("llama",)),
+    "mistral": _Family(("mistral",)),
+    "qwen2": _Family(("qwen2",), gguf=("qwen2",)),
+    "qwen3": _Family(("qwen3", "qwen3_moe"), gguf=("qwen3", "qwen3moe")),
+    "qwen3_5": _Family(
+        ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"),
+        gguf=("qwen35", "qwen35moe", "qwen3next"),
+        wrappers=("qwen3_5", "qwen3_5_moe"),
+    ),
+    "phi3": _Family(("phi3",), gguf=("phi3",)),
+    "gemma": _Family(("gemma2", "gemma3_text"), gguf=("gemma2", "gemma3"), wrappers=("gemma3",)),
+    "opt": _Family(("opt",)),
+    "gpt2": _Family(("gpt2",), gguf=("gpt2",)),
+}
+_BY_TYPE = {kind: name for name, f in _FAMILIES.items() for kind in (*f.model_types, *f.wrappers)}
+_BY_ARCHITECTURE = {kind: name for name, f in _FAMILIES.items() for kind in f.gguf}
+
+
+def check_supported(folder: Path) -> None:
+    config = read_json(folder / "config.json")
+    kind, classes = str(config.get("model_type")), config.get("architectures") or []
+    classes = [str(name) for name in (classes if isinstance(classes, list) else [classes])]
+    family, endings = _FAMILIES.get(_BY_TYPE.get(kind, "")), ["ForCausalLM", "GPT2LMHeadModel"]
+    if isinstance(text_config := config.get("text_config"), dict):
+        config = {**config, **text_config}
+    if family and kind in family.wrappers:
+        endings.append("ForConditionalGeneration")
+        if str(config["model_type"]) not in _BY_TYPE:
+            family, classes = None, [f"{config['model_type']} inside {kind}"]
+    if not family or not all(name.endswith(tuple(endings)) for name in classes):
+        raise TreadleError(
+            f"The architecture {', '.join(classes) or kind} is not supported. "
+            f"Use a causal language model whose model_type is one of: {', '.join(_BY_TYPE)}."
+        )
+    check_fixed_settings(config, but=family.reads)
+
+
+def read_layout(
+    folder: Path, tensor_names: Container[str], max_model_len: int | None = None
+) -> "ModelLayout":
+    """`max_model_len` matters only to longrope, which has other factors for a long context."""
+    return lay_out(folder, tensor_names, max_model_len, log=True)[0]
+
+
+def lay_out(
+    folder: Path, tensor_names: Container[str], max_model_len: int | None = None, log: bool = False
+) -> "tuple[ModelLayout, Any]":
+    """The layout, and the config of the text model."""
+    from treadle.models.module import Module  # these import torch
+    from treadle.models.rope import settle_context
+
+    check_supported(folder)
+    whole = read_config(folder)
+    config = whole.get_text_config()
+    root = Module.root(tensor_names, whole.tie_word_embeddings or config.tie_word_embeddings)
+    try:
+        context = settle_context(config, max_model_len, log)
+        import_module(f"{__name__}.{_BY_TYPE[config.model_type]}").lay_out(root, config)
+        return root.layout(context), config
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        path = folder / "config.json"
+        raise TreadleError(f"{path} is not valid ({describe(error)}). Correct it.") from error
+
+
+def gguf_of(architecture: str, path: Path) -> "Gguf":
+    if architecture not in _BY_ARCHITECTURE:
+        raise TreadleError(
+            f"The architecture of {path}, {architecture}, is not supported. "
+            f"Use one of: {', '.join(_BY_ARCHITECTURE)}."
+        )
+    found: Gguf = import_module(f"{__name__}.{_BY_ARCHITECTURE[architecture]}").GGUF[architecture]
+    return found
