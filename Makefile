@@ -1,5 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+# The processes that run the tests side by side. With 0, they run in pytest's own.
+WORKERS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 NATIVE_SOURCES := $(shell find plugins/cpu_native/csrc -type f)
@@ -22,7 +24,7 @@ xpu: .venv/.treadle
 	@$(BIN)/treadle doctor
 
 test: .venv/.dev $(wildcard .venv/.xpu)
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder $(FLAGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
