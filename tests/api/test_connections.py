@@ -205,6 +205,15 @@ def test_uploads_share_a_total_that_small_requests_are_outside(start, monkeypatc
         assert server.http.post("/v1/completions", content=large).status_code == 200
 
 
+def test_some_paths_can_be_left_out_of_the_log(start, caplog):
+    caplog.set_level(logging.INFO, "treadle_api")
+    server = start(unlogged_paths=("/v1/models",))
+    assert server.http.get("/v1/models?a=1").status_code == 200
+    server.http.get("/v1/models/tiny")
+    [line] = wait_until(lambda: [line for line in caplog.messages if "GET" in line])
+    assert "/v1/models/tiny 200" in line
+
+
 def test_a_refusal_is_logged_with_its_field_and_cause(start, caplog):
     caplog.set_level(logging.INFO, "treadle_api")
     start().http.post("/v1/completions", json={"prompt": "secret", "temperature": -1})

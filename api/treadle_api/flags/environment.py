@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from treadle import TreadleError
-from treadle.workers.placement import parse_cpus
 
 _KEYS = ("TREADLE_API_KEY", "VLLM_API_KEY")
 _CACHE = "VLLM_CPU_KVCACHE_SPACE"
@@ -48,6 +47,9 @@ def bound_cpus(environment: Mapping[str, str]) -> set[int]:
         return set()
     if not re.fullmatch(r"\d{1,5}(-\d{1,5})?(,\d{1,5}(-\d{1,5})?)*", text):
         raise TreadleError(f"{_BIND} is {text!r}. Give one list of CPUs, such as 0-7,16-23.")
+
+    from treadle.workers.placement import parse_cpus  # slow to import
+
     cpus = parse_cpus(text)
     if missing := cpus - os.sched_getaffinity(0):
         raise TreadleError(

@@ -73,7 +73,7 @@ def positive(text: str) -> int:
 def _benchmark(url: str, workloads: list[Workload], args: argparse.Namespace) -> None:
     from treadle_api.commands.bench.client import Client
     from treadle_api.commands.bench.load import check_context, measure
-    from treadle_api.commands.bench.table import print_table
+    from treadle_api.commands.bench.results import print_table
 
     client = Client(url, client_key(args.api_key, os.environ), args.model)
     for workload in workloads:

@@ -1,4 +1,4 @@
-"""Rates and latencies, from the times at which tokens arrived."""
+"""Rates and latencies, from the times at which tokens arrived, and their table."""
 
 import math
 import statistics
@@ -6,7 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
 from treadle_api.commands.bench.workloads import Workload
+
+_HEADINGS = (
+    "Output\ntok/s",
+    "Prefill\ntok/s",
+    "Decode\ntok/s",
+    "TTFT ms\nmedian",
+    "TTFT ms\np99",
+    "ITL ms\nmedian",
+    "ITL ms\np99",
+)
 
 
 @dataclass(frozen=True)
@@ -94,3 +108,24 @@ def _latency(seconds: list[float]) -> Latency | None:
     # The nearest rank, so that the p99 is a delay that really occurred.
     p99 = sorted(seconds)[math.ceil(0.99 * len(seconds)) - 1]
     return Latency(median=1000 * statistics.median(seconds), p99=1000 * p99)
+
+
+def print_table(model: str, results: Sequence[Result]) -> None:
+    caption = "TTFT: time to first token. ITL: inter-token latency."
+    table = Table("Workload", title=model, caption=caption, box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in _HEADINGS:
+        table.add_column(heading, justify="right", overflow="fold")
+    for result in results:
+        values = (
+            result.throughput,
+            result.prefill_rate,
+            result.decode_rate,
+            *_columns(result.time_to_first_token_ms),
+            *_columns(result.inter_token_ms),
+        )
+        table.add_row(result.workload, *("-" if v is None else f"{v:.1f}" for v in values))
+    Console(markup=False).print(table)
+
+
+def _columns(latency: Latency | None) -> tuple[float | None, float | None]:
+    return (latency.median, latency.p99) if latency else (None, None)
