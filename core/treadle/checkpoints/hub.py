@@ -15,7 +15,7 @@ _ANSWER_SECONDS = 10
 
 class Repository:
     def __init__(
-        self, name: str, revision: str | None, cache: str | None, token: str | None = None
+        self, name: str, revision: str | None, cache: str | None, token: str | None
     ) -> None:
         from huggingface_hub import model_info  # slow to import
 

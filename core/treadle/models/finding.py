@@ -13,6 +13,7 @@ from treadle.checkpoints.weight_files import gguf_names, weight_names
 from treadle.config import EngineConfig
 from treadle.errors import TreadleError
 from treadle.models.families import check_supported
+from treadle.models.overrides import with_overrides
 
 _log = logging.getLogger(__name__)
 # owner/model, owner/model:Q4_K_M or owner/model/file.gguf
@@ -36,9 +37,13 @@ class _Folder:
 
 def find_model(config: EngineConfig) -> Path:
     """A folder with a config.json. What that can refuse is refused before weights are fetched."""
+    return with_overrides(_find_files(config), config.hf_overrides)
+
+
+def _find_files(config: EngineConfig) -> Path:
     if (path := Path(config.model).expanduser()).is_file():
         return _gguf_model(config, path)
-    place, wanted = _locate(config.model, config.revision, config.download_dir)
+    place, wanted = _locate(config.model, config.revision, config)
     only_gguf = any(name.endswith(".gguf") for name in place.files) and not any(
         name.endswith(".safetensors") or name.startswith("pytorch_model") for name in place.files
     )
@@ -49,8 +54,9 @@ def find_model(config: EngineConfig) -> Path:
     _check_is_whole_model(config.model, place.files)
     folder = place.fetch(_small(place.files))
     saved = read_entries(folder) if is_saved(folder) else {}
-    check_supported(folder)
-    scheme = read_scheme(folder)
+    overridden = with_overrides(folder, config.hf_overrides)
+    check_supported(overridden)
+    scheme = read_scheme(overridden)
     check_declared(config.quantization, scheme.method if scheme else None)
     if saved:
         return place.fetch({entry.file for entry in saved.values()})
@@ -59,12 +65,12 @@ def find_model(config: EngineConfig) -> Path:
 
 def find_small_files(name: str, config: EngineConfig) -> Path:
     """The folder of another model, named for its tokenizer."""
-    place, _ = _locate(name, None, config.download_dir)
+    place, _ = _locate(name, None, config)
     return place.fetch(_small(place.files))
 
 
 def _locate(
-    name: str, revision: str | None, cache: str | None
+    name: str, revision: str | None, config: EngineConfig
 ) -> tuple[_Folder | Repository, str | None]:
     """Where the files are, and which GGUF file the name asks for."""
     path, match = Path(name).expanduser(), _HUB_NAME.fullmatch(name)
@@ -77,7 +83,8 @@ def _locate(
             f"There is no folder or file {name!r}. "
             "Give a model's folder, a GGUF file, or a hub name like owner/model."
         )
-    return Repository(match[1], revision, cache), match[2] or match[3]
+    repository = Repository(match[1], revision, config.download_dir, config.hf_token)
+    return repository, match[2] or match[3]
 
 
 def _small(names: Iterable[str]) -> list[str]:
