@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import backends
-from treadle.backend import WEIGHT_FORMATS, Attention, CacheSpec, Weight
+from treadle.backend import ALL_FORMATS, Attention, CacheSpec, Weight
 from treadle.contract.inputs import indexes
 from treadle.contract.sampler import make_draws
 from treadle.contract.weights import encode
@@ -27,10 +27,10 @@ def kernels():
 
 
 def test_every_canonical_format_is_offered():
-    assert sorted(_native.formats()) == sorted(WEIGHT_FORMATS)
+    assert sorted(_native.formats()) == sorted(ALL_FORMATS)
 
 
-@pytest.mark.parametrize("format", WEIGHT_FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 def test_a_weight_whose_tensors_do_not_fit_together_is_refused(kernels, format):
     weight = encode(torch.randn(4, 512), format)
     for name in ("scales", "offsets", "scale_units", "offset_units"):
@@ -114,7 +114,7 @@ WEIGHT = object()  # stands for one of 4 rows and 8 columns
 def test_a_steps_ops_check_their_values(runtime, op, arguments, complaint):
     weight = PackedWeights(runtime).load(Weight(format="fp32", codes=torch.ones(4, 8)))
     step, three = _native.Step(), indexes(range(3))
-    batch = (three, three, three, indexes([0, 3]), indexes([0])[None], indexes([2]))
+    batch = (three, three, indexes([0, 3]), [(three, indexes([0])[None])], indexes([2]))
 
     def build_and_run():
         getattr(step, op)(*(weight if a is WEIGHT else a for a in arguments))

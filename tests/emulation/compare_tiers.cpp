@@ -10,7 +10,6 @@
 #include "small_ops.h"
 
 using namespace treadle;
-using Floats = std::vector<float>;
 
 namespace {
 
@@ -45,6 +44,8 @@ PackedWeight random_weight(Runtime& runtime, const char* format) {
       if (HasUnits<Block>) {
         source.factors[which] = {integers.data() + which, kRows, kGroups};
         source.units[which] = {floats.data() + which, kRows, 2 * kColumns / kUnitSize};
+      } else if (HasExponents<Block>) {
+        source.factors[which] = {floats.data(), kRows, kGroups};
       } else {
         source.factors[which] = {floats.data() + which, kRows, 2 * kGroups};
       }

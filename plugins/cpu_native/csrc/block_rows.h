@@ -19,7 +19,7 @@ inline float from_float16(uint16_t half) {
 template <IntegerBlock Block>
 void put_codes(Block& block, int row, const char* codes) {
   constexpr uint32_t kEach = 0x01010101;
-  constexpr bool kSigned = !Block::kHasOffsets && !std::is_same_v<Block, Nf4Block>;
+  constexpr bool kSigned = !Block::kHasOffsets && !HasTable<Block>;
   constexpr int kExtra = Block::kBits - 4;
   for (auto& planes : block.codes) {
     uint32_t quads[Block::kQuads];
@@ -51,7 +51,7 @@ void put_codes(Block& block, int row, const char* codes) {
   }
 }
 
-// The canonical code, or for nf4 its entry.
+// The canonical code, or its entry in the table.
 template <IntegerBlock Block>
 int code_at(const Block& block, int group, int row, int column) {
   constexpr int kExtra = Block::kBits - 4;
@@ -61,7 +61,7 @@ int code_at(const Block& block, int group, int row, int column) {
   if constexpr (0 < kExtra && kExtra < 4) {
     code |= (byte(Block::kQuads / 2) >> kExtra * quad & ((1 << kExtra) - 1)) << 4;
   }
-  if constexpr (std::is_same_v<Block, Nf4Block>) code = kNf4Table[code];
+  if constexpr (HasTable<Block>) code = Block::kTable[code];
   return Block::kHasOffsets ? code : code - Block::kBias;
 }
 
@@ -69,6 +69,8 @@ template <IntegerBlock Block>
 float factor_at(const Block& block, int group, int which, int row) {
   if constexpr (HasUnits<Block>) {
     return block.factors[group][which][row] * from_float16(block.units[which][row]);
+  } else if constexpr (HasExponents<Block>) {
+    return std::ldexp(1.f, block.factors[group][which][row] - 128);
   } else {
     return from_float16(block.factors[group][which][row]);
   }

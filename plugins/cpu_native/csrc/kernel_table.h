@@ -58,7 +58,30 @@ struct CacheKernel {
   void (*attend)(const QueryRows&, int segment, float* partials);
 };
 
-enum class Function { kSilu, kGelu, kGeluTanh, kRelu };
+enum class Function { kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kIdentity };
+
+// What the delta rule needs of one token in one head, beside its vectors.
+struct DeltaGates {
+  float decay, strength;
+  float query_factor, key_factor;  // which normalize them
+};
+
+// The columns of a head's state never meet. It is kept as strips of [key_size][this many], of which
+// the last may be narrower, and each strip takes all of a sequence's tokens while it is in cache.
+constexpr int kStripColumns = 32;
+
+struct DeltaStrip {
+  int tokens, key_size, width;
+  const float *queries, *keys, *values;  // of the first token
+  size_t stride;
+  const DeltaGates* gates;  // [tokens]
+  float* out;
+  size_t out_stride;
+  const float* source;  // null for zeros
+  float* states;        // this strip in row 0
+  size_t state_stride;
+  const int32_t* targets;  // [tokens]: a row, or -1
+};
 
 constexpr int kLogitRun = 64;
 
@@ -77,6 +100,13 @@ struct KernelTable {
   // function(x) * up, or function(x) if `up` is null.
   void (*activate)(Function, const float* x, const float* up, int count, float* out);
   void (*soft_cap)(const float* x, float limit, int count, float* out);
+  // Adds x * factor to `out`.
+  void (*add_scaled)(const float* x, float factor, int count, float* out);
+  // bias + the sum of rows[i] * taps[i * stride], for each column. The bias may be null.
+  void (*convolve)(const float* const* rows, int size, const float* taps, size_t stride,
+                   const float* bias, int count, float* out);
+  float (*sum_squares)(const float* x, int count);
+  void (*delta_rule)(const DeltaStrip&);
   // The largest of each kLogitRun logits. False if any logit is NaN.
   bool (*run_maxima)(const float* logits, int count, float* maxima);
   void (*weigh_logits)(const float* logits, int count, float top, float temperature, float* out);

@@ -7,8 +7,9 @@ set(TREADLE_EMULATION "" CACHE FILEPATH "For tests: a header that models every t
 set(source ${CMAKE_CURRENT_LIST_DIR})
 
 add_library(treadle_kernels STATIC)
-foreach(name cpu_features kv_cache linear memory packed_weight paged_attention sampler small_ops
-             step thread_pool tier_list tiers/portable)
+foreach(name cpu_features experts kv_cache linear memory packed_weight paged_attention
+             prepared_rows recurrent routing sampler small_ops step thread_pool tier_list
+             tiers/portable)
   target_sources(treadle_kernels PRIVATE ${source}/${name}.cpp)
 endforeach()
 set_target_properties(treadle_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON

@@ -1,6 +1,7 @@
 // Large allocations: zeroed, on huge pages where the system has them, and resident only once used.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <memory>
 
@@ -39,6 +40,20 @@ class Scratch {
       size_ = size;
     }
     return reinterpret_cast<T*>(memory_.get());
+  }
+
+  // Parts of these sizes, each of which starts a cache line.
+  template <size_t Count>
+  std::array<char*, Count> reserve_parts(const size_t (&bytes)[Count]) {
+    size_t offsets[Count], end = 0;
+    for (size_t i = 0; i < Count; i++) {
+      offsets[i] = (end + 63) / 64 * 64;
+      end = offsets[i] + bytes[i];
+    }
+    char* memory = reserve<char>(end);
+    std::array<char*, Count> parts;
+    for (size_t i = 0; i < Count; i++) parts[i] = memory + offsets[i];
+    return parts;
   }
 
  private:

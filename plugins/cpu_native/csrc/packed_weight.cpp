@@ -27,7 +27,7 @@ void check_tensors(const CanonicalWeight& source, int columns, int blocks) {
   int factor_bytes = HasRowScales<Block> ? sizeof(float) : 0;
   bool has_offsets = false;
   if constexpr (IntegerBlock<Block>) {
-    factor_bytes = blocks * Block::kGroups * sizeof(Block::factors[0][0][0]);
+    factor_bytes = divide_up(columns, Block::kGroupColumns) * sizeof(Block::factors[0][0][0]);
     has_offsets = Block::kHasOffsets;
   }
   const int unit_bytes = HasUnits<Block> ? blocks * sizeof(uint16_t) : 0;
@@ -56,7 +56,7 @@ void put_row(Block& block, const CanonicalWeight& source, int row, int index) {
   }
   if constexpr (IntegerBlock<Block>) {
     for (int which = 0; which <= Block::kHasOffsets; which++) {
-      for (int g = 0; g < Block::kGroups; g++) {
+      for (int g = 0; g < Block::kGroups && g * Block::kGroupColumns < left; g++) {
         copy_item(block.factors[g][which][lane], source.factors[which], row,
                   index * Block::kGroups + g);
       }
@@ -82,6 +82,7 @@ void PackedWeight::pack(Runtime& runtime, const CanonicalWeight& source) {
   rows = source.codes.rows;
   columns = source.codes.bytes / code_bytes<Block>();
   blocks = divide_up(columns, Block::kColumns);
+  groups = blocks * Block::kColumns / kGroupSize;
   check_tensors<Block>(source, columns, blocks);
   panel_bytes_ = blocks * sizeof(Block);
   data_ = runtime.weights.allocate(panels() * panel_bytes_);

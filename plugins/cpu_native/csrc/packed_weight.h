@@ -30,8 +30,8 @@ class PackedWeight {
   int format = -1;
   int rows = 0, columns = 0;
   int blocks = 0;  // in each panel
+  int groups = 0;  // of kGroupSize columns, in those blocks
 
-  int groups() const { return divide_up(columns, kGroupSize); }
   int panels() const { return divide_up(rows, kPanelRows); }
   char* panel(int index) const { return data_.get() + index * panel_bytes_; }
   // For whole panels, or null if the format has none.

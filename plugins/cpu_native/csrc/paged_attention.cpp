@@ -137,7 +137,13 @@ class PagedAttention {
     const int padded = cache_.layout.padded_size;
     alignas(kCacheLine) float totals[kMostRows * (kMaxHeadSize + kPartialExtra)];
     std::fill_n(totals, bundle.rows * stride_, 0.f);
-    for (int r = 0; r < bundle.rows; r++) totals[r * stride_ + padded] = -FLT_MAX;
+    for (int r = 0; r < bundle.rows; r++) {
+      // A sink is a key that comes before all the others, and has a value of zeros.
+      const bool has_sink = !settings_.sinks.empty();
+      const size_t head = column_of(bundle, bundle.first_row + r) / size_;
+      totals[r * stride_ + padded] = has_sink ? settings_.sinks[head] : -FLT_MAX;
+      totals[r * stride_ + padded + 1] = has_sink;
+    }
     for (int segment = 0; segment < bundle.segments; segment++) {
       runtime_.kernels.merge_partials(totals, partials_for(segment), bundle.rows, padded);
     }
@@ -165,9 +171,7 @@ class PagedAttention {
 void check_sequences(const Sequences& sequences, const KvCache& cache, int tokens) {
   const auto& [positions, starts, tables, width] = sequences;
   require_equal(positions.size(), tokens, "attention: the number of positions");
-  require(!starts.empty() && starts.front() == 0 && starts.back() == tokens &&
-              std::ranges::is_sorted(starts),
-          "attention: starts must rise from 0 to the number of tokens");
+  require_starts(starts, tokens);
   require_equal(tables.size(), (starts.size() - 1) * width, "attention: the block tables' size");
   require_below(positions, int64_t{width} * kBlockTokens, "attention: positions");
   for (size_t sequence = 0; sequence + 1 < starts.size(); sequence++) {
@@ -189,6 +193,10 @@ void paged_attention(Runtime& runtime, const KvCache& cache, const AttentionSett
   require(settings.soft_cap >= 0, "attention: the soft cap cannot be negative");
   require(queries.columns > 0 && queries.columns % (cache.heads * cache.layout.head_size) == 0,
           "attention: the queries' width must be a multiple of the keys'");
+  if (!settings.sinks.empty()) {
+    require_equal(settings.sinks.size(), queries.columns / cache.layout.head_size,
+                  "attention: the number of sinks");
+  }
   require_equal(out.rows, queries.rows, "attention: the result's height");
   require_equal(out.columns, queries.columns, "attention: the result's width");
   check_sequences(sequences, cache, queries.rows);

@@ -15,8 +15,9 @@ struct Sequences {
 struct AttentionSettings {
   int layer;
   float scale;
-  int window;      // 0 for none
-  float soft_cap;  // 0 for none
+  int window;                         // 0 for none
+  float soft_cap;                     // 0 for none
+  std::span<const float> sinks = {};  // a score for each query head, if any
 };
 
 void paged_attention(Runtime&, const KvCache&, const AttentionSettings&, const Sequences&,

@@ -32,11 +32,13 @@ struct Matrix {
 };
 
 using Indexes = std::span<const int32_t>;
+using Floats = std::vector<float>;
 
 // No side of a matrix is longer, so that the sum of a few cannot overflow an int.
 constexpr int kLongestSide = 1 << 28;
 
 inline int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
+inline int round_up(int value, int step) { return divide_up(value, step) * step; }
 
 // Ops check every shape and index before they touch memory. Messages never hold tensor values.
 inline void require(bool holds, const char* message) {
@@ -49,12 +51,23 @@ inline void require_equal(int64_t got, int64_t wanted, const char* what) {
                               std::to_string(wanted));
 }
 
+inline void require_shape(const Matrix& matrix, int rows, int columns, const char* what) {
+  require_equal(matrix.rows, rows, what);
+  require_equal(matrix.columns, columns, what);
+}
+
 // Each index plus `offset` must be below the limit, and not negative.
 inline void require_below(Indexes indexes, int64_t limit, const char* what, int64_t offset = 0) {
   const auto within = [&](int32_t i) { return 0 <= i + offset && i + offset < limit; };
   if (std::ranges::all_of(indexes, within)) return;
   throw std::invalid_argument(std::string(what) + " must be from " + std::to_string(-offset) +
                               " to " + std::to_string(limit - offset - 1));
+}
+
+inline void require_starts(Indexes starts, int tokens) {
+  require(!starts.empty() && starts.front() == 0 && starts.back() == tokens &&
+              std::ranges::is_sorted(starts),
+          "starts must rise from 0 to the number of tokens");
 }
 
 // Calls body(row) for each row, in tasks large enough to be worth handing to another thread.

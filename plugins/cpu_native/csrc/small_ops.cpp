@@ -5,9 +5,8 @@
 namespace treadle {
 namespace {
 
-void require_shape(const Matrix& matrix, int rows, int columns, const char* what) {
-  require_equal(matrix.rows, rows, what);
-  require_equal(matrix.columns, columns, what);
+void scale_run(const float* x, float factor, int count, float* out) {
+  std::transform(x, x + count, out, [factor](float value) { return value * factor; });
 }
 
 // Calls body(row, first column, count). A row of logits is long enough to share between threads.
@@ -97,8 +96,45 @@ void soft_cap(Runtime& runtime, const Matrix& x, float limit, const Matrix& out)
 void scale(Runtime& runtime, const Matrix& x, float factor, const Matrix& out) {
   require_shape(out, x.rows, x.columns, "scale: a side of the result");
   for_each_piece(runtime, out, [&](int row, int at, int count) {
-    std::transform(x.row(row) + at, x.row(row) + at + count, out.row(row) + at,
-                   [factor](float value) { return value * factor; });
+    scale_run(x.row(row) + at, factor, count, out.row(row) + at);
+  });
+}
+
+void scale_columns(Runtime& runtime, const Matrix& x, std::span<const float> factors,
+                   const Matrix& out) {
+  require_equal(factors.size(), x.columns, "scale: the number of factors");
+  require_shape(out, x.rows, x.columns, "scale: a side of the result");
+  for_each_piece(runtime, out, [&](int row, int at, int count) {
+    runtime.kernels.activate(Function::kIdentity, x.row(row) + at, &factors[at], count,
+                             out.row(row) + at);
+  });
+}
+
+void scale_by_position(Runtime& runtime, const Matrix& x, Indexes positions, float growth,
+                       int period, const Matrix& out) {
+  require(period > 0, "scale: the period must be positive");
+  require_equal(positions.size(), x.rows, "scale: the number of positions");
+  require_shape(out, x.rows, x.columns, "scale: a side of the result");
+  for_each_row(runtime, x.rows, x.columns, [&](int row) {
+    const float factor = 1 + growth * std::log1p(float(positions[row] / period));
+    scale_run(x.row(row), factor, x.columns, out.row(row));
+  });
+}
+
+void multiply(Runtime& runtime, Function function, const Matrix& x, const Matrix& gate,
+              const Matrix& out) {
+  const bool is_shared = gate.columns == 1;
+  require_shape(gate, x.rows, is_shared ? 1 : x.columns, "multiply: a side of the gate");
+  require_shape(out, x.rows, x.columns, "multiply: a side of the result");
+  for_each_piece(runtime, out, [&](int row, int at, int count) {
+    if (is_shared) {
+      float factor;
+      runtime.kernels.activate(function, gate.row(row), nullptr, 1, &factor);
+      scale_run(x.row(row) + at, factor, count, out.row(row) + at);
+    } else {
+      runtime.kernels.activate(function, gate.row(row) + at, x.row(row) + at, count,
+                               out.row(row) + at);
+    }
   });
 }
 
@@ -123,11 +159,36 @@ void concat(Runtime& runtime, std::span<const Matrix> parts, const Matrix& out) 
   });
 }
 
-void select_columns(Runtime& runtime, const Matrix& x, Indexes columns, const Matrix& out) {
-  require_below(columns, x.columns, "reorder: columns");
-  require_shape(out, x.rows, columns.size(), "reorder: a side of the result");
+std::vector<ColumnRun> column_runs(Indexes columns) {
+  std::vector<ColumnRun> runs;
+  for (const int32_t column : columns) {
+    if (runs.empty() || int64_t{runs.back().first} + runs.back().count != column) {
+      runs.push_back({column, 0});
+    }
+    runs.back().count++;
+  }
+  return runs;
+}
+
+void select_columns(Runtime& runtime, const Matrix& x, std::span<const ColumnRun> runs,
+                    const Matrix& out) {
+  int columns = 0;
+  for (const auto [first, count] : runs) {
+    const int32_t ends[] = {first, first + (count - 1)};
+    require_below(ends, x.columns, "reorder: columns");
+    columns += count;
+  }
+  require_shape(out, x.rows, columns, "reorder: a side of the result");
   for_each_row(runtime, out.rows, out.columns, [&](int row) {
-    std::ranges::transform(columns, out.row(row), [from = x.row(row)](int i) { return from[i]; });
+    const float* from = x.row(row);
+    float* to = out.row(row);
+    for (const auto [first, count] : runs) {
+      if (count == 1) {
+        *to++ = from[first];  // quicker than a call
+      } else {
+        to = std::copy_n(from + first, count, to);
+      }
+    }
   });
 }
 

@@ -21,10 +21,22 @@ void rotary(Runtime&, const Matrix& x, const Matrix& table, int head_size, const
 void activate(Runtime&, Function, bool gated, const Matrix& x, const Matrix& out);
 void soft_cap(Runtime&, const Matrix& x, float limit, const Matrix& out);
 void scale(Runtime&, const Matrix& x, float factor, const Matrix& out);
+// `factors` has one for each column.
+void scale_columns(Runtime&, const Matrix& x, std::span<const float> factors, const Matrix& out);
+void scale_by_position(Runtime&, const Matrix& x, Indexes positions, float growth, int period,
+                       const Matrix& out);
+// x * function(gate), where a gate of one column applies to the whole row.
+void multiply(Runtime&, Function, const Matrix& x, const Matrix& gate, const Matrix& out);
 void add(Runtime&, const Matrix& a, const Matrix& b, const Matrix& out);
 
 void concat(Runtime&, std::span<const Matrix> parts, const Matrix& out);
-void select_columns(Runtime&, const Matrix& x, Indexes columns, const Matrix& out);
+
+// Consecutive columns, which are copied together.
+struct ColumnRun {
+  int32_t first, count;
+};
+std::vector<ColumnRun> column_runs(Indexes columns);
+void select_columns(Runtime&, const Matrix& x, std::span<const ColumnRun>, const Matrix& out);
 void select_rows(Runtime&, const Matrix& x, Indexes rows, const Matrix& out);
 
 }  // namespace treadle

@@ -8,6 +8,11 @@ Matrix Frame::operator[](const Value& value) const {
           size_t(value.stride)};
 }
 
+const Pages& Frame::pages(int group) const {
+  require_below({&group, 1}, groups.size(), "the cache group");
+  return groups[group];
+}
+
 void Step::append(const std::vector<Value>& values, Op op) {
   for (const Value& value : values) {
     if (value.buffer == kLogits) continue;

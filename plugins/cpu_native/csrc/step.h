@@ -5,6 +5,7 @@
 
 #include "linear.h"
 #include "paged_attention.h"
+#include "recurrent.h"
 
 namespace treadle {
 
@@ -18,16 +19,24 @@ struct Value {
 constexpr int kLogits = -1;
 constexpr int kMostBuffers = 1 << 16;
 
+// Where the batch lies in one group's cache.
+struct Pages {
+  Indexes slots;
+  Sequences sequences;
+};
+
 // What an op sees while the step runs.
 struct Frame {
   Runtime& runtime;
-  Indexes tokens, slots, logit_rows;
-  Sequences sequences;
+  Indexes tokens, positions, logit_rows;
+  std::vector<Pages> groups;
+  States states;
   Matrix logits;
   std::vector<float*> buffers = {};
 
   int rows(bool selected) const { return selected ? logit_rows.size() : tokens.size(); }
   Matrix operator[](const Value&) const;
+  const Pages& pages(int group) const;
 };
 
 class Step {

@@ -54,9 +54,17 @@ using Int8Block = ScaledBlock<8, false>;
 struct Nf4Block : Int4Block {
   static constexpr int kBias = Int8Block::kBias;
   static constexpr bool kWide = true;
+  static constexpr uint8_t kTable[16] = {1,   40,  61,  78,  92,  105, 116, 128,
+                                         138, 148, 159, 171, 184, 199, 220, 255};
 };
-constexpr uint8_t kNf4Table[16] = {1,   40,  61,  78,  92,  105, 116, 128,
-                                   138, 148, 159, 171, 184, 199, 220, 255};
+
+// A factor e stands for 2 ** (e - 128). It takes two groups to fill whole cache lines.
+struct Mxfp4Block : IntegerShape<4, false, kGroupSize, 2 * kGroupSize> {
+  static constexpr int kBias = 12;
+  static constexpr uint8_t kTable[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+  Factors<uint8_t> factors;
+  Codes codes;
+};
 
 // A lane holds this many neighbouring columns.
 template <class Value, int Together>
@@ -83,9 +91,13 @@ concept IntegerBlock = requires { Block::kBits; };
 template <class Block>
 concept HasUnits = requires(Block block) { block.units; };
 template <class Block>
+concept HasTable = requires { Block::kTable; };
+template <class Block>
+concept HasExponents = std::is_same_v<Block, Mxfp4Block>;
+template <class Block>
 concept HasRowScales = requires { Block::kRowFactor; };
 
-constexpr int kFormats = 14;
+constexpr int kFormats = 15;
 
 // Calls body.operator()<Block>(number, name) for each format.
 template <class Body>
@@ -103,7 +115,8 @@ constexpr void for_each_format(Body body) {
   body.template operator()<Fp8Block<4>>(10, "fp8_e4m3");
   body.template operator()<Fp16Block>(11, "fp16");
   body.template operator()<Bf16Block>(12, "bf16");
-  body.template operator()<Fp32Block>(kFormats - 1, "fp32");
+  body.template operator()<Fp32Block>(13, "fp32");
+  body.template operator()<Mxfp4Block>(kFormats - 1, "mxfp4");
 }
 
 template <class Wanted>

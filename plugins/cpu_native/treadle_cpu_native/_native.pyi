@@ -19,6 +19,8 @@ class Function(enum.Enum):
     gelu = 1
     gelu_tanh = 2
     relu = 3
+    sigmoid = 4
+    identity = 5
 
 class Runtime:
     def __init__(self, tier: str, threads: int) -> None: ...
@@ -35,6 +37,11 @@ class PackedWeight:
         offsets: Tensor | None = None,
         scale_units: Tensor | None = None,
         offset_units: Tensor | None = None,
+    ) -> None: ...
+
+class ExpertMatrices:
+    def __init__(
+        self, weights: Sequence[PackedWeight], biases: Sequence[Sequence[float]]
     ) -> None: ...
 
 class KvCache:
@@ -81,14 +88,18 @@ class Step:
         self, frequencies: Sequence[float], amplitude: float, out: Value, /
     ) -> None: ...
     def rotary(self, x: Value, table: Value, head_size: int, out: Value, /) -> None: ...
-    def write_cache(self, cache: KvCache, layer: int, keys: Value, values: Value, /) -> None: ...
+    def write_cache(
+        self, cache: KvCache, group: int, layer: int, keys: Value, values: Value, /
+    ) -> None: ...
     def attention(
         self,
         cache: KvCache,
+        group: int,
         layer: int,
         scale: float,
         window: int,
         soft_cap: float,
+        sinks: Sequence[float],
         queries: Value,
         out: Value,
         /,
@@ -96,6 +107,58 @@ class Step:
     def activate(self, function: Function, gated: bool, x: Value, out: Value, /) -> None: ...
     def soft_cap(self, x: Value, limit: float, out: Value, /) -> None: ...
     def scale(self, x: Value, factor: float, out: Value, /) -> None: ...
+    def scale_columns(self, x: Value, factors: Sequence[float], out: Value, /) -> None: ...
+    def scale_by_position(self, x: Value, growth: float, period: int, out: Value, /) -> None: ...
+    def multiply(self, function: Function, x: Value, gate: Value, out: Value, /) -> None: ...
+    def route(
+        self,
+        logits: Value,
+        top_k: int,
+        by_sigmoid: bool,
+        normalize: bool,
+        epsilon: float,
+        bias: Sequence[float],
+        scales: Sequence[float],
+        out: Value,
+        /,
+    ) -> None: ...
+    def experts(
+        self,
+        x: Value,
+        routes: Value,
+        gates: ExpertMatrices,
+        ups: ExpertMatrices,
+        downs: ExpertMatrices,
+        function: Function,
+        limit: float | None,
+        sharpness: float,
+        out: Value,
+    ) -> None: ...
+    def causal_conv(
+        self,
+        x: Value,
+        taps: Sequence[float],
+        size: int,
+        bias: Sequence[float],
+        function: Function,
+        state: int,
+        out: Value,
+        /,
+    ) -> None: ...
+    def delta_rule(
+        self,
+        mixed: Value,
+        a: Value,
+        b: Value,
+        key_heads: int,
+        key_size: int,
+        value_size: int,
+        rates: Sequence[float],
+        bias: Sequence[float],
+        state: int,
+        out: Value,
+        /,
+    ) -> None: ...
     def concat(self, parts: Sequence[Value], out: Value, /) -> None: ...
     def select_columns(self, x: Value, columns: Sequence[int], out: Value, /) -> None: ...
     def add(self, a: Value, b: Value, out: Value, /) -> None: ...
@@ -105,11 +168,13 @@ class Step:
         runtime: Runtime,
         tokens: Tensor,
         positions: Tensor,
-        slots: Tensor,
         starts: Tensor,
-        block_tables: Tensor,
+        groups: Sequence[tuple[Tensor, Tensor]],
         logit_rows: Tensor,
         logits: Tensor,
+        states: Tensor | None = None,
+        sources: Tensor | None = None,
+        targets: Tensor | None = None,
     ) -> None: ...
 
 def cpu_features() -> set[str]: ...

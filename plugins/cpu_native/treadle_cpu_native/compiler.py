@@ -1,7 +1,7 @@
 """Turns a program into one native step: fuses ops into matmuls and gives each value a buffer."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -9,23 +9,34 @@ import torch
 from torch import Tensor
 
 from treadle.backend import (
+    BASIC_OPS,
     Activation,
     Add,
     Attention,
     Batch,
+    Caches,
     CacheWrite,
+    CausalConv,
     Concat,
+    DeltaRule,
     Embed,
     EmbedPositions,
+    Experts,
     Gated,
+    GroupAttention,
+    GroupWrite,
     LayerNorm,
     Linear,
+    Multiply,
     Op,
     Program,
     Reorder,
     RmsNorm,
     Rotary,
+    Route,
     Scale,
+    ScaleByPosition,
+    ScaleColumns,
     SelectRows,
     SoftCap,
     Split,
@@ -33,11 +44,19 @@ from treadle.backend import (
 from treadle_cpu_native import _native
 from treadle_cpu_native.kernels import attention_settings
 
+OPS = BASIC_OPS | {
+    *(Multiply, ScaleColumns, ScaleByPosition, GroupWrite, GroupAttention),
+    *(Route, Experts, CausalConv, DeltaRule),
+}
+
 
 class CompiledStep:
-    def __init__(self, runtime: _native.Runtime, step: _native.Step, vocabulary: int) -> None:
+    def __init__(
+        self, runtime: _native.Runtime, step: _native.Step, vocabulary: int, states: Tensor | None
+    ) -> None:
         self._runtime = runtime
         self._step = step
+        self._states = states
         # Kept from step to step, as fresh memory would cost a page fault for every 1,024 logits.
         self._logits = torch.empty(0, vocabulary, dtype=torch.float32)
 
@@ -46,16 +65,17 @@ class CompiledStep:
         if rows > self._logits.shape[0]:
             self._logits = self._logits.new_empty(2 * rows, self._logits.shape[1])
         logits = self._logits[:rows]
-        tokens = (batch.tokens, batch.positions, batch.slots)
-        sequences = (batch.starts, batch.block_tables)
-        self._step.run(self._runtime, *tokens, *sequences, batch.logit_rows, logits)
+        tokens = (batch.tokens, batch.positions, batch.starts)
+        groups = [(pages.slots, pages.block_tables) for pages in batch.groups or (batch,)]
+        states = (self._states, batch.state_sources, batch.state_targets)
+        self._step.run(self._runtime, *tokens, groups, batch.logit_rows, logits, *states)
         return logits
 
 
 def compile_program(
-    runtime: _native.Runtime, program: Program, weights: Mapping[str, Any], cache: _native.KvCache
+    runtime: _native.Runtime, program: Program, weights: Mapping[str, Any], caches: Caches
 ) -> CompiledStep | None:
-    builder = _Builder(program, weights, cache)
+    builder = _Builder(program, weights, caches.groups)
     pending = list(reversed(program.ops))
     while pending:
         op = pending.pop()
@@ -64,16 +84,20 @@ def compile_program(
                 pending.pop()
         elif not builder.add(op):
             return None
-    return CompiledStep(runtime, builder.step, builder.logits().columns)
+    return CompiledStep(runtime, builder.step, builder.logits().columns, caches.states)
+
+
+def _function(name: str | None) -> _native.Function:
+    return _native.Function[name or "identity"]
 
 
 class _Builder:
     def __init__(
-        self, program: Program, weights: Mapping[str, Any], cache: _native.KvCache
+        self, program: Program, weights: Mapping[str, Any], caches: Sequence[_native.KvCache]
     ) -> None:
         self.step = _native.Step()
         self._weights = weights
-        self._cache = cache
+        self._caches = caches
         self._logits_name = program.ops[-1].outputs[0]
         self._reads_left = Counter(name for op in program.ops for name in op.inputs)
         self._live: dict[str, _native.Value] = {}
@@ -102,8 +126,7 @@ class _Builder:
         out = self._define(
             fused or op, weight.rows // 2 if gate is not None else weight.rows, x.selected
         )
-        bias = self._weights[op.bias].tolist() if op.bias else []
-        self.step.linear(x, weight, bias, gate, residual, out)
+        self.step.linear(x, weight, self._vector(op.bias), gate, residual, out)
         self._release(op.inputs + (fused.inputs if fused else ()))
         return fused is not None
 
@@ -118,10 +141,10 @@ class _Builder:
                 out = self._define(op, weight.columns, selected=False)
                 self.step.embed_positions(weight, offset, out)
             case LayerNorm(weight=name, bias=bias, epsilon=epsilon), [x]:
-                gain, shift = self._weights[name].tolist(), self._weights[bias].tolist()
+                gain, shift = self._vector(name), self._vector(bias)
                 self.step.layer_norm(x, gain, shift, epsilon, self._like(op, x))
             case RmsNorm(weight=name, epsilon=epsilon), [x]:
-                self.step.rms_norm(x, self._weights[name].tolist(), epsilon, self._like(op, x))
+                self.step.rms_norm(x, self._vector(name), epsilon, self._like(op, x))
             case Split(widths=widths), [x]:
                 offset = x.offset
                 for name, width in zip(op.outputs, widths, strict=True):
@@ -135,10 +158,16 @@ class _Builder:
             case Rotary() as rotary, [x]:
                 self.step.rotary(x, self._rotary_table(rotary), rotary.head_size, self._like(op, x))
             case CacheWrite(layer=layer), [keys, values]:
-                self.step.write_cache(self._cache, layer, keys, values)
+                self.step.write_cache(self._caches[0], 0, layer, keys, values)
+            case GroupWrite(group=group, layer=layer), [keys, values]:
+                self.step.write_cache(self._caches[group], group, layer, keys, values)
             case Attention() as attention, [x]:
                 settings = attention_settings(attention)
-                self.step.attention(self._cache, *settings, x, self._like(op, x))
+                self.step.attention(self._caches[0], 0, *settings, [], x, self._like(op, x))
+            case GroupAttention(group=group, sinks=sinks) as grouped, [x]:
+                settings, scores = attention_settings(grouped), self._vector(sinks)
+                out = self._like(op, x)
+                self.step.attention(self._caches[group], group, *settings, scores, x, out)
             case Activation(function=function), [x]:
                 self.step.activate(_native.Function[function], False, x, self._like(op, x))
             case Gated(function=function), [x]:
@@ -152,10 +181,56 @@ class _Builder:
                 self.step.add(a, b, self._like(op, a))
             case SelectRows(), [x]:
                 self.step.select_rows(x, self._define(op, x.columns, selected=True))
+            case Multiply(function=applied), [x, gate]:
+                self.step.multiply(_function(applied), x, gate, self._like(op, x))
+            case ScaleColumns(weight=name), [x]:
+                factors = self._weights[name].expand(x.columns).tolist()
+                self.step.scale_columns(x, factors, self._like(op, x))
+            case ScaleByPosition(growth=growth, period=period), [x]:
+                self.step.scale_by_position(x, growth, period, self._like(op, x))
+            case Route() as route, [logits]:
+                self._add_route(route, logits)
+            case Experts() as experts, [x, routes]:
+                self._add_experts(experts, x, routes)
+            case CausalConv() as conv, [x]:
+                self._add_causal_conv(conv, x)
+            case DeltaRule() as rule, [mixed, a, b]:
+                self._add_delta_rule(rule, mixed, a, b)
             case _:
                 return False
         self._release(op.inputs)
         return True
+
+    def _add_route(self, op: Route, logits: _native.Value) -> None:
+        settings = op.top_k, op.scoring == "sigmoid", op.normalize, op.epsilon
+        out = self._define(op, 2 * op.top_k, logits.selected)
+        self.step.route(logits, *settings, self._vector(op.bias), self._vector(op.scales), out)
+
+    def _add_experts(self, op: Experts, x: _native.Value, routes: _native.Value) -> None:
+        def matrices(names: Sequence[str], biases: Sequence[str]) -> _native.ExpertMatrices:
+            weights = [self._weights[name] for name in names]
+            return _native.ExpertMatrices(weights, [self._vector(name) for name in biases])
+
+        gates, ups = matrices(op.gates, op.gate_biases), matrices(op.ups, op.up_biases)
+        downs, gating = matrices(op.downs, op.down_biases), (op.limit, op.sharpness)
+        function = _function(op.function)
+        self.step.experts(x, routes, gates, ups, downs, function, *gating, self._like(op, x))
+
+    def _add_causal_conv(self, op: CausalConv, x: _native.Value) -> None:
+        taps = self._weights[op.weight].view(-1, op.size).T.flatten().tolist()
+        after = self._vector(op.bias), _function(op.function)
+        self.step.causal_conv(x, taps, op.size, *after, op.state, self._like(op, x))
+
+    def _add_delta_rule(
+        self, op: DeltaRule, mixed: _native.Value, a: _native.Value, b: _native.Value
+    ) -> None:
+        sizes = op.key_heads, op.key_size, op.value_size
+        rates = self._weights[op.log_rates].exp().tolist()
+        out = self._define(op, op.value_heads * op.value_size, mixed.selected)
+        self.step.delta_rule(mixed, a, b, *sizes, rates, self._vector(op.bias), op.state, out)
+
+    def _vector(self, name: str | None) -> list[float]:
+        return self._weights[name].tolist() if name else []
 
     def _rotary_table(self, op: Rotary) -> _native.Value:
         key = op.frequencies, op.amplitude

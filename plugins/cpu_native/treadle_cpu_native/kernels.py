@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from treadle.backend import Attention, Batch, CacheSpec, Draws, Weight
+from treadle.backend import Attention, Batch, CacheSpec, Draws, GroupAttention, Weight
 from treadle_cpu_native import _native
 
 
@@ -57,7 +57,7 @@ def matmul(runtime: _native.Runtime, activations: Tensor, weight: _native.Packed
     return out
 
 
-def attention_settings(op: Attention) -> tuple[int, float, int, float]:
+def attention_settings(op: Attention | GroupAttention) -> tuple[int, float, int, float]:
     return op.layer, op.scale, op.window or 0, op.soft_cap or 0.0
 
 

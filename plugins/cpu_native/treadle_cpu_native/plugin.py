@@ -7,6 +7,7 @@ from typing import Any
 from treadle.backend import (
     AttentionKernel,
     CacheOps,
+    Caches,
     Matmul,
     Probe,
     Program,
@@ -55,9 +56,9 @@ def treadle_attention(runtime: _native.Runtime) -> AttentionKernel:
 
 @hookimpl
 def treadle_compile(
-    runtime: _native.Runtime, program: Program, weights: Mapping[str, Any], cache: _native.KvCache
+    runtime: _native.Runtime, program: Program, weights: Mapping[str, Any], caches: Caches
 ) -> Step | None:
-    return compile_program(runtime, program, weights, cache)
+    return compile_program(runtime, program, weights, caches)
 
 
 @hookimpl

@@ -4,6 +4,7 @@ from collections.abc import Sequence, Set
 
 from treadle.backend import Device, Probe, Unavailable, available_memory
 from treadle_cpu_native import _native
+from treadle_cpu_native.compiler import OPS
 
 # Written out, not imported: it is the version that this plugin was written for.
 _CONTRACT_VERSION = 1
@@ -33,6 +34,7 @@ def probe_tiers(tiers: Sequence[tuple[str, Set[str]]], features: Set[str]) -> Pr
                 formats=tuple(_native.formats()),
                 cache_dtypes=tuple(_native.CacheType.__members__),
                 batch_invariant=True,
+                ops=OPS,
             )
         )
     return Probe(

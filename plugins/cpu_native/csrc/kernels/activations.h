@@ -51,6 +51,10 @@ void activate(Function function, const float* x, const float* up, int count, flo
       });
     case Function::kRelu:
       return apply([](Floats v) TREADLE_LAMBDA { return v < 0 ? Floats{} : v; });
+    case Function::kSigmoid:
+      return apply([](Floats v) TREADLE_LAMBDA { return times_sigmoid<S>(S::splat(1), v); });
+    case Function::kIdentity:
+      return apply([](Floats v) TREADLE_LAMBDA { return v; });
   }
 }
 

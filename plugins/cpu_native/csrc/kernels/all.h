@@ -5,6 +5,7 @@
 #include "kernels/dense_matmul.h"
 #include "kernels/outliers.h"
 #include "kernels/quantized_matmul.h"
+#include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 
 namespace treadle {
@@ -53,6 +54,10 @@ consteval KernelTable kernel_table() {
       .rotate = rotate<S>,
       .activate = activate<S>,
       .soft_cap = soft_cap<S>,
+      .add_scaled = add_scaled<S>,
+      .convolve = convolve<S>,
+      .sum_squares = sum_squares<S>,
+      .delta_rule = delta_rule<S>,
       .run_maxima = run_maxima<S>,
       .weigh_logits = weigh_logits<S>,
   };

@@ -33,7 +33,7 @@ TREADLE_INLINE typename S::Ints load_codes(const Block& block, int group, int qu
       const int bit = kExtra * quad;
       codes |= (bit < 4 ? rest << (4 - bit) : rest >> (bit - 4)) & ((1 << kExtra) - 1) * 0x10101010;
     }
-    if constexpr (std::is_same_v<Block, Nf4Block>) codes = S::look_up(kNf4Table, codes);
+    if constexpr (HasTable<Block>) codes = S::look_up(Block::kTable, codes);
     return typename S::Ints(codes);
   }
 }
@@ -55,6 +55,9 @@ TREADLE_INLINE RowFactors<S> load_factors(const Block& block, int group, int row
     } else if constexpr (HasUnits<Block>) {
       return __builtin_convertvector(S::load_bytes(from), Floats) *
              S::load_float16(block.units[which] + row);
+    } else if constexpr (HasExponents<Block>) {
+      const auto exponents = S::load_bytes(from) & 255;
+      return Floats(greater((exponents - 1) * (1 << 23), (exponents + 1) << 21));  // or a denormal
     } else {
       return S::load_float16(from);
     }

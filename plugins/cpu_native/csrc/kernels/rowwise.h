@@ -7,10 +7,15 @@ namespace treadle {
 namespace {
 
 template <class S>
-void rms_norm(const float* x, const float* weight, float epsilon, int count, float* out) {
+float sum_squares(const float* x, int count) {
   typename S::Floats squares{};
   for_each_vector<S>(count, [&](auto read, auto) { squares = S::fma(read(x), read(x), squares); });
-  const float factor = 1 / __builtin_sqrtf(reduce(squares, plus) / count + epsilon);
+  return reduce(squares, plus);
+}
+
+template <class S>
+void rms_norm(const float* x, const float* weight, float epsilon, int count, float* out) {
+  const float factor = 1 / __builtin_sqrtf(sum_squares<S>(x, count) / count + epsilon);
   for_each_vector<S>(count,
                      [&](auto read, auto write) { write(out, read(x) * factor * read(weight)); });
 }
@@ -33,6 +38,12 @@ void rotate(const float* x, const float* cos, const float* sin, int half, float*
     write(out, left * read(cos) - right * read(sin));
     write(out + half, right * read(cos) + left * read(sin));
   });
+}
+
+template <class S>
+void add_scaled(const float* x, float factor, int count, float* out) {
+  for_each_vector<S>(count,
+                     [&](auto read, auto write) { write(out, read(out) + read(x) * factor); });
 }
 
 template <class S>

@@ -1,16 +1,17 @@
 // Building and running a compiled step from Python. An op copies the weights and caches that it
 // uses, which shares their memory and keeps it alive.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include "experts.h"
 #include "python/arrays.h"
+#include "routing.h"
 #include "small_ops.h"
 #include "step.h"
 
 namespace treadle {
 namespace {
-
-using Floats = std::vector<float>;
 
 void append_embed(Step& step, const PackedWeight& weight, Value out) {
   step.append({out}, [=](const Frame& f) { weight.read_rows(f.runtime, f.tokens, f[out]); });
@@ -18,7 +19,7 @@ void append_embed(Step& step, const PackedWeight& weight, Value out) {
 
 void append_embed_positions(Step& step, const PackedWeight& weight, int offset, Value out) {
   step.append({out}, [=](const Frame& f) {
-    weight.read_rows(f.runtime, f.sequences.positions, f[out], "positions", offset);
+    weight.read_rows(f.runtime, f.positions, f[out], "positions", offset);
   });
 }
 
@@ -42,7 +43,7 @@ void append_linear(Step& step, Value x, const PackedWeight& weight, const Floats
 
 void append_rotary_table(Step& step, const Floats& frequencies, float amplitude, Value out) {
   step.append({out}, [=](const Frame& f) {
-    rotary_table(f.runtime, f.sequences.positions, frequencies, amplitude, f[out]);
+    rotary_table(f.runtime, f.positions, frequencies, amplitude, f[out]);
   });
 }
 
@@ -51,17 +52,17 @@ void append_rotary(Step& step, Value x, Value table, int head_size, Value out) {
               [=](const Frame& f) { rotary(f.runtime, f[x], f[table], head_size, f[out]); });
 }
 
-void append_write_cache(Step& step, KvCache cache, int layer, Value keys, Value values) {
+void append_write_cache(Step& step, KvCache cache, int group, int layer, Value keys, Value values) {
   step.append({keys, values}, [=](const Frame& f) mutable {
-    cache.write(f.runtime, layer, f[keys], f[values], f.slots);
+    cache.write(f.runtime, layer, f[keys], f[values], f.pages(group).slots);
   });
 }
 
-void append_attention(Step& step, const KvCache& cache, int layer, float scale, int window,
-                      float soft_cap, Value queries, Value out) {
+void append_attention(Step& step, const KvCache& cache, int group, int layer, float scale,
+                      int window, float soft_cap, const Floats& sinks, Value queries, Value out) {
   step.append({queries, out}, [=](const Frame& f) {
-    paged_attention(f.runtime, cache, {layer, scale, window, soft_cap}, f.sequences, f[queries],
-                    f[out]);
+    paged_attention(f.runtime, cache, {layer, scale, window, soft_cap, sinks},
+                    f.pages(group).sequences, f[queries], f[out]);
   });
 }
 
@@ -78,6 +79,51 @@ void append_scale(Step& step, Value x, float factor, Value out) {
   step.append({x, out}, [=](const Frame& f) { scale(f.runtime, f[x], factor, f[out]); });
 }
 
+void append_scale_columns(Step& step, Value x, const Floats& factors, Value out) {
+  step.append({x, out}, [=](const Frame& f) { scale_columns(f.runtime, f[x], factors, f[out]); });
+}
+
+void append_scale_by_position(Step& step, Value x, float growth, int period, Value out) {
+  step.append({x, out}, [=](const Frame& f) {
+    scale_by_position(f.runtime, f[x], f.positions, growth, period, f[out]);
+  });
+}
+
+void append_multiply(Step& step, Function function, Value x, Value gate, Value out) {
+  step.append({x, gate, out},
+              [=](const Frame& f) { multiply(f.runtime, function, f[x], f[gate], f[out]); });
+}
+
+void append_route(Step& step, Value logits, int top_k, bool by_sigmoid, bool normalize,
+                  float epsilon, const Floats& bias, const Floats& scales, Value out) {
+  const Router router{top_k, by_sigmoid, normalize, epsilon, bias, scales};
+  step.append({logits, out}, [=](const Frame& f) { route(f.runtime, router, f[logits], f[out]); });
+}
+
+void append_experts(Step& step, Value x, Value routes, const ExpertMatrices& gates,
+                    const ExpertMatrices& ups, const ExpertMatrices& downs, Function function,
+                    std::optional<float> limit, float sharpness, Value out) {
+  const Experts experts(gates, ups, downs, {function, limit, sharpness});
+  step.append({x, routes, out},
+              [=](const Frame& f) { experts.run(f.runtime, f[x], f[routes], f[out]); });
+}
+
+void append_causal_conv(Step& step, Value x, const Floats& taps, int size, const Floats& bias,
+                        Function function, int64_t state, Value out) {
+  const Convolution convolution{taps, size, bias, function, state};
+  step.append({x, out},
+              [=](const Frame& f) { causal_conv(f.runtime, convolution, f.states, f[x], f[out]); });
+}
+
+void append_delta_rule(Step& step, Value mixed, Value a, Value b, int key_heads, int key_size,
+                       int value_size, const Floats& rates, const Floats& bias, int64_t state,
+                       Value out) {
+  const DeltaRule rule{key_heads, key_size, value_size, rates, bias, state};
+  step.append({mixed, a, b, out}, [=](const Frame& f) {
+    delta_rule(f.runtime, rule, f.states, f[mixed], f[a], f[b], f[out]);
+  });
+}
+
 void append_concat(Step& step, const std::vector<Value>& parts, Value out) {
   std::vector<Value> values = parts;
   values.push_back(out);
@@ -89,7 +135,8 @@ void append_concat(Step& step, const std::vector<Value>& parts, Value out) {
 }
 
 void append_select_columns(Step& step, Value x, const std::vector<int32_t>& columns, Value out) {
-  step.append({x, out}, [=](const Frame& f) { select_columns(f.runtime, f[x], columns, f[out]); });
+  const std::vector<ColumnRun> runs = column_runs(columns);
+  step.append({x, out}, [=](const Frame& f) { select_columns(f.runtime, f[x], runs, f[out]); });
 }
 
 void append_add(Step& step, Value a, Value b, Value out) {
@@ -101,11 +148,20 @@ void append_select_rows(Step& step, Value x, Value out) {
               [=](const Frame& f) { select_rows(f.runtime, f[x], f.logit_rows, f[out]); });
 }
 
-void run(Step& step, Runtime& runtime, IndexVector tokens, IndexVector positions, IndexVector slots,
-         IndexVector starts, IndexMatrix block_tables, IndexVector logit_rows, FloatMatrix logits) {
+void run(Step& step, Runtime& runtime, IndexVector tokens, IndexVector positions,
+         IndexVector starts, const std::vector<std::pair<IndexVector, IndexMatrix>>& groups,
+         IndexVector logit_rows, FloatMatrix logits, std::optional<FloatMatrix> states,
+         std::optional<IndexVector> sources, std::optional<IndexVector> targets) {
+  Frame frame{runtime, indexes(tokens), indexes(positions), indexes(logit_rows), {},
+              {},      matrix(logits)};
+  for (const auto& [slots, block_tables] : groups) {
+    frame.groups.push_back({indexes(slots), sequences(positions, starts, block_tables)});
+  }
+  if (states && sources && targets) {
+    frame.states = {matrix(*states), indexes(starts), indexes(*sources), indexes(*targets)};
+  }
   const Working working(runtime);
-  step.run({runtime, indexes(tokens), indexes(slots), indexes(logit_rows),
-            sequences(positions, starts, block_tables), matrix(logits)});
+  step.run(std::move(frame));
 }
 
 }  // namespace
@@ -117,7 +173,11 @@ void bind_step(nb::module_& module) {
       .value("silu", Function::kSilu)
       .value("gelu", Function::kGelu)
       .value("gelu_tanh", Function::kGeluTanh)
-      .value("relu", Function::kRelu);
+      .value("relu", Function::kRelu)
+      .value("sigmoid", Function::kSigmoid)
+      .value("identity", Function::kIdentity);
+  nb::class_<ExpertMatrices>(module, "ExpertMatrices")
+      .def(nb::init<std::vector<PackedWeight>, std::vector<Floats>>(), "weights"_a, "biases"_a);
   nb::class_<Value>(module, "Value")
       .def(nb::init<int, int, int, int, bool>(), "buffer"_a, "stride"_a, "offset"_a, "columns"_a,
            "selected"_a)
@@ -141,13 +201,22 @@ void bind_step(nb::module_& module) {
       .def("activate", append_activate)
       .def("soft_cap", append_soft_cap)
       .def("scale", append_scale)
+      .def("scale_columns", append_scale_columns)
+      .def("scale_by_position", append_scale_by_position)
+      .def("multiply", append_multiply)
+      .def("route", append_route)
+      .def("experts", append_experts, "x"_a, "routes"_a, "gates"_a, "ups"_a, "downs"_a,
+           "function"_a, "limit"_a.none(), "sharpness"_a, "out"_a)
+      .def("causal_conv", append_causal_conv)
+      .def("delta_rule", append_delta_rule)
       .def("concat", append_concat)
       .def("select_columns", append_select_columns)
       .def("add", append_add)
       .def("select_rows", append_select_rows)
       .def("run", run, "runtime"_a, "tokens"_a.noconvert(), "positions"_a.noconvert(),
-           "slots"_a.noconvert(), "starts"_a.noconvert(), "block_tables"_a.noconvert(),
-           "logit_rows"_a.noconvert(), "logits"_a.noconvert());
+           "starts"_a.noconvert(), "groups"_a.noconvert(), "logit_rows"_a.noconvert(),
+           "logits"_a.noconvert(), "states"_a.noconvert() = nb::none(),
+           "sources"_a.noconvert() = nb::none(), "targets"_a.noconvert() = nb::none());
 }
 
 }  // namespace treadle

@@ -1,0 +1,79 @@
+#include "prepared_rows.h"
+
+namespace treadle {
+namespace {
+
+void scale(float* __restrict sums, const float* factors) {
+  for (int i = 0; i < kPanelRows; i++) sums[i] *= factors[i];
+}
+
+void add(float* __restrict sums, const float* more, int count) {
+  for (int i = 0; i < count; i++) sums[i] += more[i];
+}
+
+}  // namespace
+
+PreparedRows::PreparedRows(const Runtime& runtime, const PackedWeight& like, int rows)
+    : runtime_(runtime),
+      kernel_(runtime.kernels.matmul.of[like.format]),
+      rows_(round_up(rows, kernel_.tile_tokens)),
+      columns_(like.columns),
+      groups_(like.groups),
+      runs_(divide_up(groups_, kRunGroups)),
+      row_bytes_(size_t(groups_) * kernel_.group_bytes),
+      lists_(like.format == kFormatOf<Int8Block> ? size_t(rows) * runs_ : 0) {}
+
+size_t PreparedRows::bytes() const { return lists_ * sizeof(Outliers) + rows_ * row_bytes_; }
+
+void PreparedRows::place(char* memory) {
+  outliers_ = lists_ ? reinterpret_cast<Outliers*>(memory) : nullptr;
+  data_ = memory + lists_ * sizeof(Outliers);
+}
+
+void PreparedRows::prepare(int row, int run, const float* x) const {
+  const int first = run * kRunGroups, groups = std::min(kRunGroups, groups_ - first);
+  const int count = std::min(groups * kGroupSize, columns_ - first * kGroupSize);
+  const float* values = x + first * kGroupSize;
+  alignas(kCacheLine) float copy[kRunGroups * kGroupSize];
+  if (outliers_ || count < groups * kGroupSize) {
+    std::fill(std::copy_n(values, count, copy), copy + groups * kGroupSize, 0.f);
+    if (outliers_) runtime_.kernels.take_outliers(copy, count, outliers_[row * runs_ + run]);
+    values = copy;
+  }
+  const int width = tile_rows(), within = row % width;
+  char* tile = data_ + (row - within) * row_bytes_ + first * width * kernel_.group_bytes;
+  kernel_.prepare(values, groups, tile, within);
+}
+
+void PreparedRows::multiply(const PackedWeight& weight, int panel, std::span<const float> bias,
+                            int first, int rows, float* sums) const {
+  kernel_.multiply({weight.panel(panel), weight.blocks, runtime_.one_stream},
+                   data_ + first * row_bytes_, rows, sums);
+  for (int run = 0; outliers_ && run < runs_; run++) {
+    const auto* blocks = reinterpret_cast<Int8Block*>(weight.panel(panel)) + run * kRunGroups;
+    for (int t = 0; t < rows; t++) {
+      const Outliers& taken = outliers_[(first + t) * runs_ + run];
+      if (taken.count) runtime_.kernels.add_outliers(blocks, taken, sums + t * kPanelRows);
+    }
+  }
+  if (const float* scales = weight.row_scales()) {
+    for (int t = 0; t < rows; t++) scale(sums + t * kPanelRows, scales + panel * kPanelRows);
+  }
+  if (bias.empty()) return;
+  const int column = panel * kPanelRows, count = std::min(kPanelRows, weight.rows - column);
+  for (int t = 0; t < rows; t++) add(sums + t * kPanelRows, &bias[column], count);
+}
+
+void store_panel(const float* sums, int panel, int first, int rows, const Matrix& out) {
+  const int column = panel * kPanelRows, count = std::min(kPanelRows, out.columns - column);
+  for (int t = 0; t < rows; t++, sums += kPanelRows) {
+    float* target = out.row(first + t) + column;
+    if (count == kPanelRows) {
+      __builtin_memcpy(target, sums, kPanelRows * sizeof(float));  // a constant size is inlined
+    } else {
+      std::copy_n(sums, count, target);
+    }
+  }
+}
+
+}  // namespace treadle

@@ -1,0 +1,44 @@
+// Activations in the form that one format's matmul reads, and their product with a panel.
+#pragma once
+
+#include "packed_weight.h"
+
+namespace treadle {
+
+// The most rows in one product. A multiple of every tier's tile, and mostly fits the second-level
+// cache once prepared.
+constexpr int kMostTokens = 192;
+
+// Serves every weight with the format and width of `like`. Rows are grouped in tiles, and columns
+// in runs, which different threads may prepare.
+class PreparedRows {
+ public:
+  PreparedRows(const Runtime&, const PackedWeight& like, int rows);
+
+  // The caller lends this much memory, aligned to a cache line, before any row is prepared.
+  size_t bytes() const;
+  void place(char* memory);
+
+  int tile_rows() const { return kernel_.tile_tokens; }
+  int runs() const { return runs_; }
+
+  // `x` is the whole row.
+  void prepare(int row, int run, const float* x) const;
+
+  // Sets sums[rows][kPanelRows], which is aligned and has room for whole tiles. `first` starts one.
+  void multiply(const PackedWeight&, int panel, std::span<const float> bias, int first, int rows,
+                float* sums) const;
+
+ private:
+  const Runtime& runtime_;
+  const MatmulKernel& kernel_;
+  const int rows_, columns_, groups_, runs_;
+  const size_t row_bytes_, lists_;
+  Outliers* outliers_ = nullptr;  // [row][run], for 8-bit weights
+  char* data_ = nullptr;
+};
+
+// Copies one panel's sums into rows of `out`, from `first` on.
+void store_panel(const float* sums, int panel, int first, int rows, const Matrix& out);
+
+}  // namespace treadle
