@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from benchmarks.cache import cached
 from benchmarks.models import EMPTY_MODEL, EMPTY_SHAPE, QWEN2_SHAPES, REAL_MODELS
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _TOKENIZER_SOURCE = REAL_MODELS["smollm2-360m"]
 _CONTEXT = 32768
 # A prime, so that no two rows of a matrix start at the same place in the pool.
@@ -30,7 +31,10 @@ def checkpoint(model: str, work_dir: Path) -> Path:
         else:
             shape = EMPTY_SHAPE if model == EMPTY_MODEL else QWEN2_SHAPES[model]
             write_random_weights(shape, directory)
-            _write_padded_tokenizer(shape["vocab_size"], directory)
+            for file, contents in zip(
+                TOKENIZER_FILES, padded_tokenizer(shape["vocab_size"]), strict=True
+            ):
+                _write_json(directory / file, contents)
 
     return cached(work_dir / "models" / model, make)
 
@@ -99,22 +103,21 @@ def _shards(shape: dict[str, Any]) -> Iterator[_Shapes]:
         yield {"lm_head.weight": table}
 
 
-def _write_padded_tokenizer(vocab_size: int, directory: Path) -> None:
+def padded_tokenizer(vocab_size: int) -> tuple[dict[str, Any], dict[str, Any]]:
     """SmolLM2's tokenizer and chat template, with a made-up word for every id that it lacks."""
     tokenizer, settings = (
         json.loads(Path(hf_hub_download(_TOKENIZER_SOURCE, file)).read_bytes())
-        for file in ("tokenizer.json", "tokenizer_config.json")
+        for file in TOKENIZER_FILES
     )
     vocab = tokenizer["model"]["vocab"]
     for token_id in range(len(vocab), vocab_size):
         vocab[f"Ġw{token_id}"] = token_id
     settings.update(model_max_length=_CONTEXT, tokenizer_class="PreTrainedTokenizerFast")
-    _write_json(directory / "tokenizer.json", tokenizer)
-    _write_json(directory / "tokenizer_config.json", settings)
+    return tokenizer, settings
 
 
 def _download(repository: str, directory: Path) -> None:
-    for file in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+    for file in ("config.json", "model.safetensors", *TOKENIZER_FILES):
         shutil.copyfile(hf_hub_download(repository, file), directory / file)
 
 

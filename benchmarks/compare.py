@@ -14,11 +14,12 @@ from benchmarks.engines import Runner
 from benchmarks.engines.llama_server import llama_runner
 from benchmarks.engines.openvino_pipeline import openvino_runner
 from benchmarks.engines.treadle_server import treadle_runner, warmed_up_memory
-from benchmarks.gguf_export import file_footprint, gguf_file
+from benchmarks.gguf_export import BODY_TYPES, file_footprint, gguf_file
+from benchmarks.hybrids import hybrid_footprint
 from benchmarks.machine import add_threads_argument, cpu_name
-from benchmarks.models import EMPTY_MODEL, Q4_K_M, footprint, read_config
+from benchmarks.models import EMPTY_MODEL, HYBRID_SHAPES, Q4_K_M, footprint, read_config
 from benchmarks.openvino_export import openvino_model, openvino_python
-from benchmarks.prepare import add_selection_arguments
+from benchmarks.prepare import add_selection_arguments, served_model
 from benchmarks.records import (
     LLAMA,
     OPENVINO,
@@ -35,9 +36,11 @@ from treadle_api.commands.bench.workloads import WORKLOADS
 
 
 def compare(model: str, weight_format: str, args: argparse.Namespace) -> None:
-    source = checkpoint(model, args.work_dir)
-    if weight_format == Q4_K_M:
-        sizes = file_footprint(source, gguf_file(source, weight_format, args.work_dir))
+    source = served_model(model, weight_format, args.work_dir)
+    if model in HYBRID_SHAPES:
+        sizes = hybrid_footprint(HYBRID_SHAPES[model], BODY_TYPES[weight_format])
+    elif weight_format == Q4_K_M:
+        sizes = file_footprint(checkpoint(model, args.work_dir), source)
     else:
         sizes = footprint(read_config(source), weight_format)
     record = Record(model, weight_format, cpu_name(), args.threads, sizes)
@@ -66,18 +69,17 @@ def _start_engines(
     stack: ExitStack, source: Path, weight_format: str, args: argparse.Namespace
 ) -> dict[str, Runner]:
     runners = {}
-    same_file = weight_format == Q4_K_M
-    served = gguf_file(source, weight_format, args.work_dir) if same_file else source
+    same_file = source.is_file()
     if LLAMA in args.engines:
         program = args.llama_server or built_llama_server(args.work_dir)
-        weights = gguf_file(source, weight_format, args.work_dir)
+        weights = source if same_file else gguf_file(source, weight_format, args.work_dir)
         runners[LLAMA] = llama_runner(program, weights, args.threads, args.llama_flags)
     if TREADLE in args.engines:
-        server = treadle_runner(served, weight_format, args.threads, args.treadle_flags)
+        server = treadle_runner(source, weight_format, args.threads, args.treadle_flags)
         runners[TREADLE] = stack.enter_context(server)
     if TREADLE_OPENVINO in args.engines:
         flags = ["--backend", "openvino", "--device", "cpu", *args.treadle_flags]
-        server = treadle_runner(served, weight_format, args.threads, flags, TREADLE_OPENVINO)
+        server = treadle_runner(source, weight_format, args.threads, flags, TREADLE_OPENVINO)
         runners[TREADLE_OPENVINO] = stack.enter_context(server)
     if OPENVINO in args.engines and not same_file:
         python = openvino_python(args.work_dir)

@@ -17,10 +17,11 @@ from safetensors import safe_open
 
 from benchmarks.build_llama import built_llama_quantize
 from benchmarks.cache import cached
+from benchmarks.checkpoints import TOKENIZER_FILES
 from benchmarks.models import Q4_K_M, Footprint, footprint, read_config
 from treadle import TreadleError
 
-_BODY_TYPES = {"sym_int4": TensorType.Q4_0, "sym_int8": TensorType.Q8_0}
+BODY_TYPES = {"sym_int4": TensorType.Q4_0, "sym_int8": TensorType.Q8_0}
 _ROWS_AT_ONCE = 256
 
 
@@ -28,7 +29,7 @@ def gguf_file(checkpoint: Path, weight_format: str, work_dir: Path) -> Path:
     if weight_format == Q4_K_M:
         path = checkpoint.with_name(f"{checkpoint.name}-Q4_K_M.gguf")
         return cached(path, lambda partial: _export_q4_k_m(checkpoint, partial, work_dir))
-    body_type = _BODY_TYPES[weight_format]
+    body_type = BODY_TYPES[weight_format]
     path = checkpoint.with_name(f"{checkpoint.name}-{body_type.name}.gguf")
     return cached(path, lambda partial: _export(checkpoint, partial, body_type, TensorType.Q8_0))
 
@@ -55,7 +56,8 @@ def _export(checkpoint: Path, path: Path, body_type: TensorType, table_type: Ten
     config = read_config(checkpoint)
     writer = gguf.GGUFWriter(path, config["model_type"])
     _describe_model(writer, config)
-    _describe_tokenizer(writer, checkpoint, config)
+    tokenizer, settings = (json.loads((checkpoint / file).read_bytes()) for file in TOKENIZER_FILES)
+    describe_tokenizer(writer, tokenizer, settings, config)
     for name, tensor in _tensors(checkpoint, config):
         if tensor.ndim == 1:
             writer.add_tensor(name, tensor.float().numpy())
@@ -101,9 +103,12 @@ def _describe_model(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
 
-def _describe_tokenizer(writer: gguf.GGUFWriter, checkpoint: Path, config: dict[str, Any]) -> None:
-    tokenizer = json.loads((checkpoint / "tokenizer.json").read_bytes())
-    settings = json.loads((checkpoint / "tokenizer_config.json").read_bytes())
+def describe_tokenizer(
+    writer: gguf.GGUFWriter,
+    tokenizer: dict[str, Any],
+    settings: dict[str, Any],
+    config: dict[str, Any],
+) -> None:
     bpe = tokenizer["model"]
     tokens = sorted(bpe["vocab"], key=bpe["vocab"].__getitem__)
     types = [gguf.TokenType.NORMAL] * len(tokens)

@@ -30,7 +30,39 @@ QWEN2_SHAPES: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": False,
     },
 }
-MODELS = [*QWEN2_SHAPES, *REAL_MODELS]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HybridShape:
+    """Qwen3.5's architecture: three gated delta net layers for each with full attention."""
+
+    hidden: int
+    layers: int
+    heads: int
+    value_heads: int  # of the delta net
+    inner: int  # the width of the MLP, or of each expert
+    experts: int = 0
+    vocabulary: int
+    is_tied: bool
+
+
+HYBRID_SHAPES = {
+    "qwen3.5-2b": HybridShape(
+        hidden=2048, layers=24, heads=8, value_heads=16, inner=6144, vocabulary=248320, is_tied=True
+    ),
+    # Qwen3.6-35B-A3B with a fifth of its layers and of its vocabulary: the parts keep their shares.
+    "qwen3.6-35b-fifth": HybridShape(
+        hidden=2048,
+        layers=8,
+        heads=16,
+        value_heads=32,
+        inner=512,
+        experts=256,
+        vocabulary=49664,
+        is_tied=False,
+    ),
+}
+MODELS = [*QWEN2_SHAPES, *HYBRID_SHAPES, *REAL_MODELS]
 MAIN_MODEL = "qwen2.5-1.5b"
 # Next to no weights, and the same tokenizer: it shows what a server needs besides its model.
 EMPTY_MODEL = "empty"

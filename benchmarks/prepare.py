@@ -2,11 +2,13 @@
 
 import argparse
 import sys
+from pathlib import Path
 
 from benchmarks.cache import add_work_dir_argument
 from benchmarks.checkpoints import checkpoint
 from benchmarks.gguf_export import gguf_file
-from benchmarks.models import FORMATS, MAIN_MODEL, MODELS, Q4_K_M
+from benchmarks.hybrids import hybrid_file
+from benchmarks.models import FORMATS, HYBRID_SHAPES, MAIN_MODEL, MODELS, Q4_K_M
 from benchmarks.openvino_export import openvino_model, openvino_python
 from benchmarks.records import ALL_ENGINES, ENGINES, LLAMA, OPENVINO
 from treadle import TreadleError
@@ -23,6 +25,14 @@ def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
     add_work_dir_argument(parser)
 
 
+def served_model(model: str, weight_format: str, work_dir: Path) -> Path:
+    """A GGUF file that Treadle and llama-server both load, or a folder that each converts."""
+    if model in HYBRID_SHAPES:
+        return hybrid_file(model, weight_format, work_dir)
+    source = checkpoint(model, work_dir)
+    return gguf_file(source, weight_format, work_dir) if weight_format == Q4_K_M else source
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_selection_arguments(parser)
@@ -34,12 +44,11 @@ def main() -> None:
 
 def _prepare(args: argparse.Namespace) -> None:
     for model in args.models:
-        source = checkpoint(model, args.work_dir)
-        print(source)
         for weight_format in args.formats:
-            if LLAMA in args.engines or weight_format == Q4_K_M:
+            print(source := served_model(model, weight_format, args.work_dir))
+            if LLAMA in args.engines and source.is_dir():
                 print(gguf_file(source, weight_format, args.work_dir))
-            if OPENVINO in args.engines and weight_format != Q4_K_M:
+            if OPENVINO in args.engines and source.is_dir():
                 print(openvino_model(source, weight_format, openvino_python(args.work_dir)))
 
 

@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import dataclass
 
-from benchmarks.models import MAIN_MODEL
+from benchmarks.models import HYBRID_SHAPES, MAIN_MODEL
 from benchmarks.records import LLAMA, TREADLE, Record
 from treadle_api.commands.bench.results import Result
 
@@ -22,6 +22,7 @@ class Target:
     workload: str
     field: str
     ratio: float
+    hybrid_ratios: tuple[float, float]  # without experts, and with them
 
     def rate(self, result: Result) -> float:
         return float(getattr(result, self.field))
@@ -40,15 +41,17 @@ class Target:
     def required_ratio(self, record: Record) -> float:
         if record.format != "sym_int4":
             return 1
+        if shape := HYBRID_SHAPES.get(record.model):
+            return self.hybrid_ratios[shape.experts > 0]
         return self.ratio * (1 if record.model == MAIN_MODEL else _LEAD_KEPT_ON_OTHER_MODELS)
 
 
 TARGETS = (
-    Target("prefill, 512 tokens", "prefill", "prefill_rate", 2.2),
-    Target("16 clients, 64 in and 64 out", "batch", "throughput", 2.0),
-    Target("prefill, 4,096 tokens", "long", "prefill_rate", 1.8),
-    Target("decode after 4,096 tokens", "long", "decode_rate", 1.7),
-    Target("decode, one client", "decode", "decode_rate", 1.2),
+    Target("prefill, 512 tokens", "prefill", "prefill_rate", 2.2, (2.4, 2.8)),
+    Target("16 clients, 64 in and 64 out", "batch", "throughput", 2.0, (2.4, 2.2)),
+    Target("prefill, 4,096 tokens", "long", "prefill_rate", 1.8, (2.4, 2.6)),
+    Target("decode after 4,096 tokens", "long", "decode_rate", 1.7, (1, 1)),
+    Target("decode, one client", "decode", "decode_rate", 1.2, (1.35, 1.45)),
 )
 
 
