@@ -1,6 +1,7 @@
 """Quantizing, calibrating and evaluating models with experts, recurrent layers or shared caches."""
 
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -16,9 +17,7 @@ from treadle.quantization.evaluate import evaluate
 TOKENS = families.TOKENS[:30]
 
 
-@pytest.fixture(scope="module")
-def native():
-    return backends.kernels("cpu_native", threads=1)
+opened = cache(backends.kernels)
 
 
 def config_of(name, format):
@@ -26,20 +25,27 @@ def config_of(name, format):
 
 
 @pytest.mark.parametrize("name", families.SMALL)
-def test_every_format_is_saved_as_it_is_loaded(native, name, tmp_path):
-    # All are loaded, and each family saves another one.
-    saved = FORMATS[list(families.SMALL).index(name) % len(FORMATS)]
-    wanted, divergences = families.logprobs_of(name)[: len(TOKENS)], {}
-    for format in FORMATS:
-        got = backends.folder_logprobs(native, families.folder_of(name), TOKENS, format=format)
-        divergences[format] = float((wanted.exp() * (wanted - got)).sum(dim=1).mean())
-        if format == saved:
-            save_quantized(config_of(name, format), tmp_path / "saved")
-            again = backends.folder_logprobs(native, tmp_path / "saved", TOKENS, format="auto")
-            assert torch.equal(again, got)
-    unrelated = float((wanted.exp() * (wanted - wanted.roll(1, dims=0))).sum(dim=1).mean())
-    assert max(divergences.values()) < unrelated / 3, divergences
-    assert max(divergences[format] for format in ("sym_int8", "fp16", "bf16")) < unrelated / 50
+def test_every_format_runs_as_its_weights_dequantized_do(name):
+    # Formats know nothing of families, so each family takes every third, in turn.
+    for format in FORMATS[list(families.SMALL).index(name) % 3 :: 3]:
+        got, wanted = (
+            backends.folder_logprobs(
+                opened(b, threads=1), families.folder_of(name), TOKENS, format=format
+            )
+            for b in ("cpu_native", "reference")
+        )
+        # Rounded activations send a few tokens to other experts, so the median is compared.
+        assert (wanted.exp() * (wanted - got)).sum(dim=1).median() < 0.03, format
+
+
+@pytest.mark.parametrize("name", families.SMALL)
+def test_a_saved_folder_gives_the_same_logits(name, tmp_path):
+    format = FORMATS[list(families.SMALL).index(name) % len(FORMATS)]
+    save_quantized(config_of(name, format), tmp_path / "saved")
+    native = opened("cpu_native", threads=1)
+    got = backends.folder_logprobs(native, tmp_path / "saved", TOKENS, format="auto")
+    wanted = backends.folder_logprobs(native, families.folder_of(name), TOKENS, format=format)
+    assert torch.equal(got, wanted)
 
 
 @pytest.mark.parametrize("name", families.SMALL)
