@@ -4,6 +4,10 @@ import pytest
 
 from tests.support import chat_models, models
 from tests.support.servers import sdk_client, serving
+from treadle.config import EngineConfig
+from treadle.messages import Limits
+from treadle.text.frontend import Frontend
+from treadle.text.loading import open_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -35,3 +39,10 @@ def actor(_stage):
     _stage.engine.line, _stage.engine.size, _stage.engine.error = "ok", 1, None
     _stage.client = sdk_client(_stage.url)
     return _stage
+
+
+@pytest.fixture(scope="session")
+def frontend(qwen):
+    """For a server with a scripted engine."""
+    config = EngineConfig(model=str(qwen))
+    return Frontend(qwen, open_tokenizer(config, qwen), Limits(1024, 300), config)

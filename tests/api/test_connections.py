@@ -14,21 +14,11 @@ import pytest
 from tests.support import scripted
 from tests.support.servers import wait_until
 from treadle import InvalidRequestError
-from treadle.config import EngineConfig
-from treadle.messages import Limits
-from treadle.text.frontend import Frontend
-from treadle.text.loading import open_tokenizer
 from treadle_api.http import uploads
 from treadle_api.http.request_log import Record
 from treadle_api.server import connections, listener
 
 BODY = b'{"prompt": "abc"}'
-
-
-@pytest.fixture(scope="module")
-def frontend(qwen):
-    config = EngineConfig(model=str(qwen))
-    return Frontend(qwen, open_tokenizer(config, qwen), Limits(1024, 300), config)
 
 
 @pytest.fixture

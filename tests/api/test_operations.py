@@ -20,22 +20,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.scripted import ScriptedEngine, scripted_server
 from tests.support.servers import wait_until
 from treadle import TreadleError
-from treadle.config import EngineConfig
-from treadle.messages import Limits, Stats
-from treadle.text.frontend import Frontend
-from treadle.text.loading import open_tokenizer
+from treadle.messages import Stats
 from treadle.workers.engines import Outage
 from treadle_api.http import uploads
 from treadle_api.http.load import Throughput
 from treadle_api.settings import ServerSettings
 
 POST = b"POST /v1/completions HTTP/1.1\r\nhost: test\r\n"
-
-
-@pytest.fixture(scope="module")
-def frontend(qwen):
-    config = EngineConfig(model=str(qwen))
-    return Frontend(qwen, open_tokenizer(config, qwen), Limits(1024, 300), config)
 
 
 @pytest.fixture

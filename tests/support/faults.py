@@ -59,8 +59,8 @@ def install(folder):
 
 
 @hookimpl
-def treadle_compile(runtime, program, weights, cache):
-    step = native.treadle_compile(runtime, program, weights, cache)
+def treadle_compile(runtime, program, weights, caches):
+    step = native.treadle_compile(runtime, program, weights, caches)
     if any(frame.name == "self_test" for frame in traceback.extract_stack()):
         return step  # its random tokens would be triggers
     faults = Faults(os.environ["TEST_FAULTS"])

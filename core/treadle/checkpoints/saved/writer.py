@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from treadle.backend import WEIGHT_FORMATS, Weight
+from treadle.backend import ALL_FORMATS, Weight
 from treadle.checkpoints.checkpoint import FLOAT_FORMATS
 from treadle.checkpoints.folder import read_json, read_text
 from treadle.checkpoints.saved.manifest import MANIFEST, VERSION, SavedTensor
@@ -130,7 +130,7 @@ def _fields(value: Weight | Tensor) -> dict[str, Tensor]:
         return {"values": value}
     if value.format in FLOAT_FORMATS:
         return {"values": value.codes}
-    traits = WEIGHT_FORMATS[value.format]
+    traits = ALL_FORMATS[value.format]
     return value.tensors | pack(value.codes, traits) if planes(traits) else value.tensors
 
 
