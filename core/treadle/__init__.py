@@ -4,7 +4,7 @@ import os
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from treadle.completion import Completion, TokenLogprob
+from treadle.completion import Completion, TokenLogprob, ToolCall
 from treadle.errors import InvalidRequestError, TreadleError
 from treadle.sampling_params import SamplingParams
 
@@ -21,6 +21,7 @@ __all__ = [
     "InvalidRequestError",
     "SamplingParams",
     "TokenLogprob",
+    "ToolCall",
     "TreadleError",
     "__version__",
 ]

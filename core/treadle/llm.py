@@ -9,16 +9,20 @@ from treadle.completion import Completion, TokenLogprob
 from treadle.config import EngineConfig
 from treadle.engine.engine import Engine
 from treadle.engine.model import load_model
+from treadle.errors import InvalidRequestError
 from treadle.messages import Score
 from treadle.models.finding import find_model
 from treadle.sampling_params import SamplingParams
 from treadle.text.chat import Chat
 from treadle.text.frontend import Frontend
 from treadle.text.loading import open_tokenizer
+from treadle.text.markup.parser import TOOL_NAME
 from treadle.text.reply import Piece, Reply
+from treadle.text.template.tools import Tool
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
@@ -34,28 +38,33 @@ class LLM:
         self._lock = threading.Lock()
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | None = None
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None
     ) -> list[Completion]:
         """Continues one prompt or several, as text or token ids: `n` completions each, in order."""
         prompts = _plain(prompts)
         is_one = isinstance(prompts, str) or any(isinstance(item, int) for item in prompts[:1])
         batch: Sequence[Any] = [prompts] if is_one else [_plain(p) for p in prompts]
-        params = params or SamplingParams()
-        return self._complete([self._frontend.prepare(prompt, params) for prompt in batch])
+        return self._complete(list(map(self._frontend.prepare, batch, _for_each(params, batch))))
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
-        params: SamplingParams | None = None,
+        params: Params = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
     ) -> list[Completion]:
         """Answers one conversation or several: `n` completions each, in order."""
         is_one = any(isinstance(item, Mapping) for item in messages[:1])
         batch: Sequence[Any] = [messages] if is_one else messages
-        chats = [Chat(messages=each, template_kwargs=chat_template_kwargs or {}) for each in batch]
-        params = params or SamplingParams()
-        return self._complete([self._frontend.prepare_chat(chat, params) for chat in chats])
+        shared = _calling(tools or (), tool_choice) | {
+            "template_kwargs": chat_template_kwargs or {}
+        }
+        chats = [Chat(messages=each, **shared) for each in batch]
+        return self._complete(
+            list(map(self._frontend.prepare_chat, chats, _for_each(params, chats)))
+        )
 
     def _complete(self, choices: Sequence[Sequence[Reply]]) -> list[Completion]:
         replies = {reply.job.id: reply for each in choices for reply in each}
@@ -80,14 +89,55 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _for_each(params: Params, prompts: Sequence[object]) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * len(prompts)
+    if len(params) != len(prompts) or not all(isinstance(p, SamplingParams) for p in params):
+        raise InvalidRequestError(
+            f"params must be one SamplingParams, or a list of {len(prompts)}: one for each prompt.",
+            "params",
+        )
+    return params
+
+
+def _calling(tools: Sequence[Tool], choice: str | Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a Chat."""
+    names = list(map(_tool_name, tools))
+    if not all(names) or len(set(names)) < len(names):
+        raise InvalidRequestError(
+            'Each of tools must be like {"type": "function", "function": {"name": ...}}, with a '
+            "name of its own that has only letters, digits and _ - . : /",
+            "tools",
+        )
+    if choice in ("auto", "none"):
+        return {"tools": tools, "callable_tools": names if choice == "auto" else ()}
+    if choice == "required" and names:
+        return {"tools": tools, "callable_tools": names, "must_call": True}
+    if (name := choice if isinstance(choice, str) else _tool_name(choice)) not in names:
+        raise InvalidRequestError(
+            'tool_choice must be "auto" or "none", or with tools, "required" or one of them.',
+            "tool_choice",
+        )
+    return {"tools": tools, "callable_tools": [name], "must_call": True, "one_call": True}
+
+
+def _tool_name(tool: object) -> str:
+    inner = tool.get("function") or tool.get("custom") or tool if isinstance(tool, Mapping) else {}
+    name = inner.get("name") if isinstance(inner, Mapping) else None
+    return name if isinstance(name, str) and TOOL_NAME.fullmatch(name) else ""
+
+
 def _completion(reply: Reply, whole: Piece) -> Completion:
-    prompt = reply.job.prompt
+    prompt, calls = reply.job.prompt, whole.calls()
+    has_called = calls and whole.finish_reason == "stop" and whole.stop_reason is None
     return Completion(
         text=whole.joined("text") if reply.is_chat else whole.text,
         reasoning=whole.joined("reasoning"),
         token_ids=[token.id for token in whole.tokens],
         prompt_token_ids=list(prompt),
-        finish_reason=whole.finish_reason or "length",
+        tool_calls=calls,
+        finish_reason="tool_calls" if has_called else whole.finish_reason or "length",
+        stop_reason=whole.stop_reason,
         logprobs=[_logprob(token.id, token.score) for token in whole.tokens if token.score],
         prompt_logprobs=list(map(_logprob, prompt[1:], whole.prompt_scores)),
     )

@@ -71,14 +71,19 @@ def test_a_call_can_be_forced_on_a_model_that_knows_no_tools(tiny):
             jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
 
 
+def strict(schema):
+    named = {"name": "a", "schema": schema, "strict": True}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({"guided_json": {"enum": [1, 2**60 + 1]}}, "2^53"),
-        ({"guided_json": {"items": {"const": {"id": -(2**60) - 1}}}}, "2^53"),
-        ({"guided_json": {"type": "integer", "minimum": 2**60 + 1}}, "2^53"),
+        (strict({"enum": [1, 2**60 + 1]}), "2^53"),
+        (strict({"items": {"const": {"id": -(2**60) - 1}}}), "2^53"),
+        (strict({"type": "integer", "minimum": 2**60 + 1}), "2^53"),
         ({"guided_choice": ["x"], "tools": TOOLS, "tool_choice": "required"}, "forces a call"),
-        ({"guided_json": {"not": {}}, "tools": TOOLS, "tool_choice": "required"}, "not"),
+        ({**strict({"not": {}}), "tools": TOOLS, "tool_choice": "required"}, "not"),
         ({"guided_regex": "ab", "stop_token_ids": [65]}, "needs none of the stop tokens"),
     ],
 )

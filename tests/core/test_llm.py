@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from tests.support import models
+from tests.support.chat_models import TOOLS
 from treadle import LLM, InvalidRequestError, SamplingParams
 
 PROMPT = models.random_tokens(20)
@@ -156,3 +157,23 @@ def test_a_chats_thinking_is_kept_apart(qwen):
     [plain] = thinker.chat(messages, params)
     [thought] = thinker.chat(messages, params, chat_template_kwargs={"think": True})
     assert (plain.reasoning, plain.text, thought.reasoning, thought.text) == ("", "!!!", "!!!", "")
+
+
+def test_each_prompt_may_have_its_own_params(llm):
+    each = [SamplingParams(temperature=0, max_tokens=count) for count in (2, 4)]
+    wanted = [complete(llm, "a", max_tokens=2), complete(llm, "b", max_tokens=4)]
+    assert llm.generate(["a", "b"], each) == wanted
+    with pytest.raises(InvalidRequestError, match="one for each prompt"):
+        llm.generate("a", each)
+
+
+def test_a_chat_returns_its_calls(llm):
+    messages, params = [{"role": "user", "content": "a"}], SamplingParams(temperature=0)
+    for choice in ("weather_now", TOOLS[1]):
+        [reply] = llm.chat(messages, params, tools=TOOLS[1:], tool_choice=choice)
+        assert [(call.name, call.arguments) for call in reply.tool_calls] == [("weather_now", "{}")]
+        assert (reply.text, reply.finish_reason) == ("", "tool_calls")
+    for wrong, field in (({"tools": [{}]}, "tools"), ({"tool_choice": "required"}, "tool_choice")):
+        with pytest.raises(InvalidRequestError) as caught:
+            llm.chat(messages, **wrong)
+        assert caught.value.field == field

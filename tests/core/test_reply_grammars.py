@@ -2,37 +2,69 @@
 
 import json
 import random
+import re
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 from tests.support import chat_models, models
 from tests.support.chat_models import TOOLS, WEATHER
 from treadle import InvalidRequestError, SamplingParams
 from treadle.config import EngineConfig
+from treadle.engine.grammar import grammar_tokenizer
 from treadle.messages import Update
 from treadle.text.chat import Chat
+from treadle.text.frontend import Options
+from treadle.text.markup.writer import write_calls
+from treadle.text.structured.checking import GrammarChecker
 
 HELLO = [{"role": "user", "content": "hello"}]
 NAMES = {"weather", "weather_now"}
 STRICT = [{"type": "function", "function": {**t["function"], "strict": True}} for t in TOOLS]
 CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+RICH = {
+    "type": "object",
+    "properties": {
+        "unit": {"enum": ["C", "F"]},
+        "code": {"type": "string", "pattern": "^[a-c]{2}$"},
+        "day": {"type": "string", "format": "date"},
+        "flag": {"type": "boolean"},
+        "maybe": {"anyOf": [{"type": "string", "maxLength": 3}, {"type": "null"}]},
+        "either": {"type": ["integer", "string"], "maxLength": 2, "minimum": 0, "maximum": 9},
+        "places": {"type": "array", "items": {"$ref": "#/$defs/Place"}, "maxItems": 2},
+    },
+    "required": ["unit", "places", "either"],
+    "additionalProperties": False,
+    "$defs": {"Place": WEATHER["parameters"]},
+}
+ODD = {"anyOf": [{**WEATHER["parameters"], "required": [key]} for key in ("city", "days")]}
+SCHEMAS = {"weather": WEATHER["parameters"], "weather_now": {"const": {}}, "rich": RICH, "odd": ODD}
+MORE = [
+    {"type": "function", "function": {"name": n, "parameters": SCHEMAS[n]}} for n in ("rich", "odd")
+]
+PATCH = """start: "*** Begin" LF line+ "*** End" LF?
+line: ("+" | "-") /(.+)/ LF  // with "quotes"
+%import common.LF"""
+CHECKER = GrammarChecker()  # shared, so that each grammar is tried only once
 
 
 class Model:
     def __init__(self, format="hermes", markers="special"):
         self.loaded = chat_models.load(format, markers)
         self.frontend = chat_models.frontend(self.loaded)
-        self.vocabulary = LLTokenizer(self.frontend.tokenizer.to_json(), eos_token=models.END)
+        self.frontend._checker = CHECKER
+        self.vocabulary = grammar_tokenizer(self.frontend.tokenizer.to_json(), models.VOCABULARY)
+        self.markers = chat_models.markers_of(format)
 
-    def replies(self, count=1, params=None, **chat):
+    def replies(self, count=1, params=None, options=None, **chat):
+        options = options or Options()
         params = SamplingParams(n=count, **params or {})
-        return self.frontend.prepare_chat(Chat(messages=HELLO, **chat), params)
+        return self.frontend.prepare_chat(Chat(messages=HELLO, **chat), params, options)
 
     def allows(self, reply, text):
         matcher = LLMatcher(self.vocabulary, reply.job.grammar, log_level=0)
-        for token in [*self.loaded.encode(text), models.END]:
+        for token in [*self.loaded.encode(text), self.vocabulary.eos_token]:
             if not matcher.compute_logit_bias()[token]:
                 return False
             assert matcher.consume_token(token), matcher.get_error()
@@ -41,9 +73,10 @@ class Model:
     def ramble(self, reply, seed):
         """Any reply that the grammar allows, with a liking for markers."""
         matcher, draw = LLMatcher(self.vocabulary, reply.job.grammar), random.Random(seed)
-        phrases = [self.loaded.encode(text) for text in (*chat_models.MARKERS, *'"}', "<|im_end|>")]
-        tokens, wanted = [], []
-        while models.END not in tokens[-1:]:
+        phrases = [self.loaded.encode(text) for text in self.phrases(reply)]
+        tokens, wanted, end = [], [], self.vocabulary.eos_token
+        phrases.append([end])
+        while end not in tokens[-1:]:
             mask = matcher.compute_logit_bias()
             assert not matcher.is_error(), matcher.get_error()
             if not (wanted and mask[wanted[0]]):
@@ -52,38 +85,92 @@ class Model:
                 wanted = [draw.choice([token for token, bit in enumerate(mask) if bit])]
             tokens.append(wanted.pop(0))
             assert matcher.consume_token(tokens[-1]), matcher.get_error()
-        return reply.add(Update(0, tokens, finish_reason="stop"))
+        return reply.add(Update(0, [*tokens[:-1], models.END], finish_reason="stop"))
+
+    def phrases(self, reply):
+        markup = reply._parser.markup
+        return sorted({*self.markers, *markup.markers, *'"}]),'})
 
 
 def checked_calls(piece):
-    calls = []
-    for part in piece.parts:
-        if part.kind == "call":
-            calls.append([part.text, ""])
-        elif part.kind == "arguments":
-            calls[-1][1] += part.text
-    for name, arguments in calls:
-        schema = {"weather": WEATHER["parameters"], "weather_now": {"const": {}}}[name]
-        jsonschema.validate(json.loads(arguments), schema)
-    return calls
+    for call in piece.calls():
+        jsonschema.Draft202012Validator(SCHEMAS[call.name]).validate(json.loads(call.arguments))
+    return piece.calls()
 
 
 @pytest.mark.parametrize(
     ("format", "markers"),
-    [*((f, "special") for f in chat_models.FORMATS), ("hermes", "added"), ("hermes", "spelled")],
+    [
+        *((f, "special") for f in chat_models.FORMATS),
+        *((f, m) for f in ("hermes", "xml", "gemma", "harmony") for m in ("added", "spelled")),
+    ],
 )
 def test_forced_and_strict_calls_are_always_valid(format, markers):
     model = Model(format, markers)
-    forced = model.replies(25, tools=TOOLS, callable_tools=NAMES, must_call=True)
+    forced = model.replies(12, tools=TOOLS + MORE, callable_tools=set(SCHEMAS), must_call=True)
     pieces = [model.ramble(reply, seed) for seed, reply in enumerate(forced)]
     counts = [len(checked_calls(piece)) for piece in pieces]
-    assert min(counts) == 1 < max(counts)
+    assert min(counts) >= 1
+    assert (max(counts) > 1) == (format != "harmony")
     assert not any(piece.joined("text") for piece in pieces)
     assert any(piece.joined("reasoning") for piece in pieces)
-    if format != "unknown":
-        free = model.replies(60, tools=STRICT, callable_tools=NAMES, one_call=True)
-        counts = [len(checked_calls(model.ramble(reply, seed))) for seed, reply in enumerate(free)]
-        assert set(counts) == {0, 1}
+    free = model.replies(30, tools=STRICT, callable_tools=NAMES, one_call=True)
+    counts = [len(checked_calls(model.ramble(reply, seed))) for seed, reply in enumerate(free)]
+    assert set(counts) == {0, 1}
+
+
+@pytest.mark.parametrize("format", ["xml", "glm", "gemma", "python", "granite", "harmony"])
+def test_a_forced_call_may_be_written_as_the_model_is_used_to(format):
+    model = Model(format)
+    [reply] = model.replies(tools=TOOLS + MORE, callable_tools=set(SCHEMAS), must_call=True)
+    calls = reply._parser.markup.calls
+    given = {"unit": "C", "code": "ab", "flag": True, "maybe": 'a"', "either": 3, "places": []}
+    assert model.allows(reply, write_calls([("rich", given)], calls))
+    assert model.allows(reply, write_calls([("weather", {"city": "Ô\n", "days": 2})], calls))
+    for wrong in ({"city": "Llanfairpwll"}, {"days": 1}, {"city": "a", "days": 3}):
+        assert not model.allows(reply, write_calls([("weather", wrong)], calls))
+
+
+@pytest.mark.parametrize("format", ["hermes", "xml", "gemma", "python"])
+def test_a_custom_tools_input_fits_its_grammar_and_comes_as_plain_text(format):
+    def tool(name, syntax, definition):
+        grammar = {"type": "grammar", "grammar": {"syntax": syntax, "definition": definition}}
+        return {"type": "custom", "custom": {"name": name, "format": grammar}}
+
+    model, pattern = Model(format), r'[^a-z]{2}\s"\\'
+    tools = [tool("patch", "lark", PATCH), tool("code", "regex", pattern)]
+    tools.append(tool("nest", "lark", 'start: "(" start ")" | "\\"" "a".."c"'))
+    [reply] = model.replies(tools=tools, callable_tools={"patch", "code", "nest"})
+    assert "*** Begin" in model.loaded.decode(reply.job.prompt)
+    calls, patch = reply._parser.markup.calls, '*** Begin\n+a = "\\d"\t你\n*** End\n'
+    text = write_calls([("patch", {"input": patch})], calls)
+    assert model.allows(reply, "Now." + text)
+    assert not model.allows(reply, text.replace("+a", "a"))
+    nested = [write_calls([("nest", {"input": each})], calls) for each in ('(("b))', '(("b)')]
+    assert [model.allows(reply, each) for each in nested] == [True, False]
+    piece = reply.add(Update(0, model.loaded.encode(text), finish_reason="stop"))
+    assert piece.joined("arguments") == patch
+    forced = model.replies(10, tools=tools, callable_tools={"code"}, must_call=True, one_call=True)
+    for seed, reply in enumerate(forced):
+        assert re.fullmatch(pattern, model.ramble(reply, seed).joined("arguments"))
+
+
+def test_harmonys_answer_comes_after_its_header():
+    model = Model("harmony")
+    [reply] = model.replies(params={"json_schema": {"type": "array"}})
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    assert model.allows(reply, f"{thought}<|channel|>final<|message|>[]")
+    assert model.allows(reply, "<|channel|>final<|message|>[]")
+    assert not model.allows(reply, f"{thought}[]")
+
+
+def test_only_a_strict_tools_schema_is_never_relaxed():
+    unique = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    function = {"name": "f", "parameters": unique}
+    forced = {"callable_tools": {"f"}, "must_call": True}
+    assert Model().replies(tools=[{"function": function}], **forced)[0].job.grammar
+    with pytest.raises(InvalidRequestError, match="uniqueItems"):
+        Model().replies(tools=[{"function": {**function, "strict": True}}], **forced)
 
 
 @pytest.mark.parametrize("markers", ["special", "added", "spelled"])
@@ -139,7 +226,7 @@ def chain(length):
 )
 def test_what_cannot_be_enforced_is_refused(field, value, cause):
     with pytest.raises(InvalidRequestError, match=cause) as caught:
-        Model().replies(params={field: value})
+        Model().replies(params={field: value}, options=Options(strict_schema=True))
     assert caught.value.field == field
     assert "\n" not in str(caught.value)
 

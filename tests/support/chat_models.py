@@ -17,6 +17,13 @@ MARKERS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>"),
     *("<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"),
 ]
+_OWN_MARKERS = {
+    "glm": ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+    "gemma": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
+    "python": ["<|tool_call_start|>", "<|tool_call_end|>"],
+    "granite": ["<|tool_call|>"],
+    "harmony": ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"],
+}
 WEATHER = {
     "name": "weather",
     "description": "The weather in a city",
@@ -35,20 +42,47 @@ _CALLS = {
     "mistral": "[TOOL_CALLS] [{{ c.function | tojson }}]",
     "mistral_named": "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}",
     "unknown": "{{ c.function.name }}()",
+    "xml": "<tool_call>\n<function={{ c.function.name }}>\n"
+    "{% for k, v in c.function.arguments | items %}<parameter={{ k }}>\n{{ v }}\n</parameter>\n"
+    "{% endfor %}</function>\n</tool_call>",
+    "glm": "<tool_call>{{ c.function.name }}{% for k, v in c.function.arguments | items %}"
+    "<arg_key>{{ k }}</arg_key><arg_value>{{ v if v is string else v | tojson }}</arg_value>"
+    "{% endfor %}</tool_call>",
+    "gemma": "<|tool_call>call:{{ c.function.name }}{{ '{' }}"
+    "{% for k, v in c.function.arguments | items %}{{ ',' if not loop.first }}{{ k }}:"
+    """{{ v | tojson | replace('"', '<|"|>') }}{% endfor %}}<tool_call|>""",
+    "python": "<|tool_call_start|>[{{ c.function.name }}("
+    "{% for k, v in c.function.arguments | items %}{{ ', ' if not loop.first }}"
+    "{{ k }}={{ v | tojson }}{% endfor %})]<|tool_call_end|>",
+    "granite": "<|tool_call|>[{{ c.function | tojson }}]",
+    "harmony": " to=functions.{{ c.function.name }}<|channel|>commentary json<|message|>"
+    "{{ c.function.arguments | tojson }}<|call|>",
 }
 FORMATS = list(_CALLS)
+_THOUGHTS = {
+    "gemma": ("<|channel>thought\n", "<channel|>"),
+    "harmony": ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+}
 
 
-def template(format):
-    return (
+def template(format, call=None):
+    """`call` is Jinja that writes the call `c` in some other way."""
+    opening, closing = _THOUGHTS.get(format, ("<think>", "</think>"))
+    call = call or _CALLS[format]
+    written = (
         "{% if tools %}{{ tools | tojson }}{% endif %}{{ documents or '' }}"
         "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.name }} {{ m.tool_call_id }}\n"
         "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
-        "{{ m.content }}{% for c in m.tool_calls %}{{ c.id }}" + _CALLS[format] + "{% endfor %}"
+        "{{ m.content }}{% for c in m.tool_calls %}{{ c.id }}" + call + "{% endfor %}"
         "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
         "{% if enable_thinking is false %}<think>\n\n</think>\n\n"
         "{% elif think_at_once %}<think>\n{% endif %}{% endif %}"
     )
+    return written.replace("<think>", opening).replace("</think>", closing)
+
+
+def markers_of(format):
+    return MARKERS + _OWN_MARKERS.get(format, [])
 
 
 def load(format="hermes", markers="special"):
@@ -56,7 +90,7 @@ def load(format="hermes", markers="special"):
     loaded = models.byte_tokenizer()
     loaded.chat_template = template(format)
     if markers != "spelled":
-        loaded.add_tokens(MARKERS, special_tokens=markers == "special")
+        loaded.add_tokens(markers_of(format), special_tokens=markers == "special")
     return loaded
 
 

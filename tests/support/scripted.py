@@ -8,12 +8,12 @@ import time
 from dataclasses import dataclass
 
 import httpx
-from hypercorn.asyncio import serve
 
 from tests.support.servers import wait_until
 from treadle.messages import Description, Stats, Update
 from treadle_api.http.app import create_app
 from treadle_api.http.service import Service
+from treadle_api.server.connections import serve
 from treadle_api.server.listener import http_config, listen, url_of
 from treadle_api.settings import ServerSettings
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle.config import CHOICES, EngineConfig
 from treadle.runtime.discovery import installed_backends
-from treadle.text.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
+from treadle.text.markup.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 from treadle_api.flags import values
 from treadle_api.flags.flag import JSON_OBJECT, Flag
 from treadle_api.settings import CHOICES as SERVER_CHOICES

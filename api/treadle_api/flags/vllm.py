@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle import TreadleError
 from treadle.config import json_object
-from treadle.text.parser_names import REASONING_PARSERS
+from treadle.text.markup.formats import REASONING_PARSERS
 from treadle_api.flags import values
 from treadle_api.flags.flag import JSON_OBJECT, Flag
 from treadle_api.flags.own import own_flags

@@ -1,5 +1,6 @@
 """A model's own sampling defaults and end tokens."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,15 @@ class Defaults:
 
 _FILE = "generation_config.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_OTHER_OVERRIDES = ("max_new_tokens", "do_sample", "eos_token_id")
+_OVERRIDES = "--override-generation-config"
 
 
 def read_defaults(
-    folder: Path, tokenizer_end: int | None, generation_config: str = "auto"
+    folder: Path,
+    tokenizer_end: int | None,
+    generation_config: str = "auto",
+    overrides: Mapping[str, Any] | None = None,
 ) -> Defaults:
     """`generation_config` is auto, vllm or a folder. The model's end tokens hold with each."""
     own = [folder / _FILE] if (folder / _FILE).exists() else []
@@ -40,27 +46,42 @@ def read_defaults(
     ends = ends or set(_end_tokens(folder / "config.json"))
     # The tokenizer's too: a fine-tune's chat template often ends turns with no other.
     ends.update([] if tokenizer_end is None else [tokenizer_end])
-    return Defaults(end_tokens=frozenset(ends), **(_sampling(chosen[0]) if chosen else {}))
+    sampling = _sampling(read_json(chosen[0]), str(chosen[0])) if chosen else {}
+    if overrides:
+        if unknown := overrides.keys() - {*_SAMPLING, *_OTHER_OVERRIDES}:
+            raise TreadleError(
+                f"{_OVERRIDES} cannot set {min(unknown)}. "
+                f"It takes {', '.join((*_SAMPLING, *_OTHER_OVERRIDES))}."
+            )
+        ends.update(_named_ends(overrides, _OVERRIDES))
+        sampling |= _sampling(overrides, _OVERRIDES)
+    return Defaults(end_tokens=frozenset(ends), **sampling)
 
 
-def _sampling(path: Path) -> dict[str, Any]:
-    settings = {name: whole_numbers(value) for name, value in read_json(path).items()}
+def _sampling(given: Mapping[str, Any], source: str) -> dict[str, Any]:
+    settings = {name: whole_numbers(value) for name, value in given.items()}
     values = {name: settings[name] for name in _SAMPLING if settings.get(name) is not None}
     if settings.get("do_sample") is False:
         values["temperature"] = 0
     try:
         SamplingParams(max_tokens=settings.get("max_new_tokens"), **values)
     except InvalidRequestError as error:
-        raise TreadleError(f"In {path}, {error}") from None
-    return {"max_new_tokens": settings.get("max_new_tokens"), **values}
+        raise TreadleError(f"In {source}, {error}") from None
+    if settings.get("max_new_tokens") is not None:
+        values["max_new_tokens"] = settings["max_new_tokens"]
+    return values
 
 
 def _end_tokens(path: Path) -> list[int]:
     settings = read_json(path)
     if "eos_token_id" not in settings and isinstance(settings.get("text_config"), dict):
         settings = settings["text_config"]
+    return _named_ends(settings, str(path))
+
+
+def _named_ends(settings: Mapping[str, Any], source: str) -> list[int]:
     ends = whole_numbers(settings.get("eos_token_id"))
     ends = [end for end in (ends if isinstance(ends, list) else [ends]) if end is not None]
     if not all(isinstance(end, int) for end in ends):
-        raise TreadleError(f"In {path}, eos_token_id must be a token id or a list of them.")
+        raise TreadleError(f"In {source}, eos_token_id must be a token id or a list of them.")
     return ends

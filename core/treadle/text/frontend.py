@@ -12,16 +12,15 @@ from treadle.config import EngineConfig
 from treadle.errors import InvalidRequestError
 from treadle.messages import Job, Limits
 from treadle.sampling_params import SamplingParams
-from treadle.text.chat import Chat, reply_markup, reply_rules, template_arguments
+from treadle.text.chat import Chat, ChatTemplate, reply_rules
 from treadle.text.defaults import read_defaults
 from treadle.text.infill import Infill, has_infill_tokens, infill_end_tokens, infill_prompt
-from treadle.text.markup.formats import find_thinking
 from treadle.text.markup.parser import Markup, Parser
 from treadle.text.reply import Detokenizer, Reply
 from treadle.text.steering import ThinkingBudgets, bad_word_tokens
 from treadle.text.structured.checking import GrammarChecker
 from treadle.text.structured.grammar import Rules, reply_grammar
-from treadle.text.structured.shapes import answer_shape
+from treadle.text.structured.shapes import Shape, answer_shape
 from treadle.text.tokenizer import Tokenizer
 
 _Value = TypeVar("_Value")
@@ -62,16 +61,18 @@ class Frontend:
     ) -> None:
         self.tokenizer = tokenizer
         self.limits = limits
-        source = config.generation_config if config else "auto"
-        self._defaults = read_defaults(folder, tokenizer.eos_token_id, source)
+        config = config or EngineConfig(model=str(folder))
+        source, overrides = config.generation_config, config.override_generation_config
+        self._defaults = read_defaults(folder, tokenizer.eos_token_id, source, overrides)
+        self._template = ChatTemplate(tokenizer, config.default_chat_template_kwargs)
         self._ids = itertools.count()
-        self._seeds = random.Random(config.seed if config else None)
+        self._seeds = random.Random(config.seed)
         self._checker = GrammarChecker()
         self._budgets = ThinkingBudgets(tokenizer, limits.vocab_size)
 
     @property
     def can_think(self) -> bool:
-        return find_thinking("auto", self.tokenizer.chat_template().text) is not None
+        return self._template.thinking is not None
 
     @property
     def can_infill(self) -> bool:
@@ -88,24 +89,26 @@ class Frontend:
         """One reply, each with its job, for each of the `n` choices."""
         if isinstance(prompt, str):
             prompt = self.encode(prompt, options, is_for_model=True)
-        rules = Rules(answer=answer_shape(params, options.shape_field))
+        rules = Rules(answer=self._answer_shape(params, options))
         return self._replies(prompt, params, options, rules, Markup() if is_chat else None)
 
     def prepare_chat(
         self, chat: Chat, params: SamplingParams, options: Options = _PLAIN
     ) -> list[Reply]:
         text, tokens = self.encode_chat(chat, options, is_for_model=True)
-        rules = reply_rules(chat, answer_shape(params, options.shape_field))
-        markup = reply_markup(chat, self.tokenizer, text)
+        answer = self._answer_shape(params, options)
+        markup = self._template.markup(chat, text, has_answer_shape=answer is not None)
+        rules = reply_rules(chat, answer, None if options.strict_requests else self._checker)
+        ends = self.tokenizer.marker_ids([markup.calls.end] if markup.calls else []).values()
         continues = chat.continue_final_message and bool(chat.messages[-1].get("content"))
-        return self._replies(tokens, params, options, rules, markup, continues)
+        return self._replies(tokens, params, options, rules, markup, continues, ends)
 
     def prepare_infill(
         self, infill: Infill, params: SamplingParams, options: Options = _PLAIN
     ) -> list[Reply]:
         self._refuse_if_hopeless(infill.text, options.prompt_field or "prompt", options, True)
         tokens = infill_prompt(infill, self.tokenizer)
-        rules = Rules(answer=answer_shape(params, options.shape_field))
+        rules = Rules(answer=self._answer_shape(params, options))
         ends = infill_end_tokens(self.tokenizer)
         return self._replies(tokens, params, options, rules, None, more_ends=ends)
 
@@ -120,13 +123,17 @@ class Frontend:
     def encode_chat(
         self, chat: Chat, options: Options, is_for_model: bool = False
     ) -> tuple[str, list[int]]:
-        arguments = template_arguments(chat, self.tokenizer)
-        text = self.tokenizer.render_chat(chat.messages, **arguments)
+        prompt = self._template.prompt(chat)
+        text = prompt.text
         self._refuse_if_hopeless(text, options.prompt_field or "messages", options, is_for_model)
         if options.add_special_tokens:
             return text, self.tokenizer.encode(text)
         # Not from the text: some tokenizers read a marker in a message apart from the template's.
-        return text, self.tokenizer.encode_chat(chat.messages, **arguments)
+        return text, self.tokenizer.encode_chat(prompt.messages, **prompt.arguments)
+
+    def _answer_shape(self, params: SamplingParams, options: Options) -> Shape | None:
+        is_strict = options.strict_schema or options.strict_requests
+        return answer_shape(params, options.shape_field, None if is_strict else self._checker)
 
     def _refuse_if_hopeless(
         self, text: str, field: str, options: Options, is_for_model: bool
@@ -209,6 +216,7 @@ class Frontend:
         if options.skip_special_tokens:
             kept = params.stop_strings if options.include_stop_str_in_output else ()
             shown = {*markers.values(), *self.tokenizer.special_ids(set(kept))}
+        stop_tokens = self._stop_tokens(params)
         return [
             Reply(
                 job,
@@ -216,6 +224,7 @@ class Frontend:
                 params.stop_strings,
                 options.include_stop_str_in_output,
                 Parser(markup) if markup else None,
+                stop_tokens,
             )
             for job in jobs
         ]
@@ -231,14 +240,20 @@ class Frontend:
     def _end_tokens(self, params: SamplingParams, more_ends: Iterable[int]) -> list[int]:
         model_ends = () if params.ignore_eos else (*self._defaults.end_tokens, *more_ends)
         ends = {end for end in model_ends if 0 <= end < self.limits.vocab_size}
-        # Special tokens add no text, so a stop string that names one could never match it.
-        ends.update(params.stop_token_ids, self.tokenizer.special_ids(set(params.stop_strings)))
+        ends.update(self._stop_tokens(params))
         if params.min_tokens and len(ends) == self.limits.vocab_size:
             raise InvalidRequestError(
                 "stop_token_ids leaves no token with which to reach min_tokens. Shorten it.",
                 "stop_token_ids",
             )
         return sorted(ends)
+
+    def _stop_tokens(self, params: SamplingParams) -> dict[int, str | int]:
+        """The request's own end tokens, each with the stop_reason that it gives."""
+        # Special tokens add no text, so a stop string that names one could never match it.
+        named = self.tokenizer.special_ids(set(params.stop_strings))
+        reasons: dict[int, str | int] = {token: token for token in params.stop_token_ids}
+        return reasons | {token: self.tokenizer.token_text(token) for token in named}
 
     def _max_tokens(
         self, prompt_tokens: int, params: SamplingParams, field: str, is_strict: bool

@@ -8,23 +8,27 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
+from treadle.text.markup.formats import words
+
 _Result = TypeVar("_Result")
 Waiting = Generator[None, None, _Result]
+Give = Callable[[str], None]
 
-_SPACE = re.compile(r"\s*")
-_STRING_RUN = re.compile(r'[^"\\]*')
-_OTHER_RUN = re.compile(r'[^"{}\[\]<]*')
+SPACE = re.compile(r"\s*")
 
 
 class Reader:
     def __init__(self) -> None:
         self.text = ""
         self.at = 0  # may be set back, as far as the last cut
+        self.offset = 0  # the length of all that has been cut
         self.has_ended = False
+        self.is_cut_short = False  # it has ended, and not because the model was done
 
     def cut(self) -> str:
         """Takes away what has been read."""
         read, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
+        self.offset += len(read)
         return read
 
     def peek(self) -> Waiting[str]:
@@ -40,64 +44,69 @@ class Reader:
             yield
         return True
 
-    def take(self, *literals: str) -> Waiting[bool]:
-        """Reads these in turn, each after any whitespace; or else reads nothing."""
-        start = self.at
-        for literal in literals:
-            yield from self.run(_SPACE)
-            if not (yield from self.sees(literal)):
-                self.at = start
-                return False
+    def skip(self, literal: str) -> Waiting[bool]:
+        """Reads it, if it comes at once."""
+        if is_next := (yield from self.sees(literal)):
             self.at += len(literal)
+        return is_next
+
+    def take(self, literal: str, or_its_start: bool = False) -> Waiting[bool]:
+        """Reads it, with any blank space before each of its words; or else reads nothing.
+
+        With `or_its_start`, it is enough that the text ends on the way.
+        """
+        start = self.at
+        for word in words(literal):
+            yield from self.run(SPACE)
+            if not (yield from self.skip(word)):
+                ends_here = or_its_start and self.has_ended and word.startswith(self.rest)
+                self.at = len(self.text) if ends_here else start
+                return ends_here
         return True
+
+    def is_next(self, literal: str, or_its_start: bool = False) -> Waiting[bool]:
+        """Whether `take` would succeed."""
+        start = self.at
+        is_next = yield from self.take(literal, or_its_start)
+        self.at = start
+        return is_next
+
+    @property
+    def rest(self) -> str:
+        return self.text[self.at :]
 
     def is_blank_to_the_end(self) -> Waiting[bool]:
         start = self.at
-        yield from self.run(_SPACE)
+        yield from self.run(SPACE)
         is_blank, self.at = self.at == len(self.text), start
         return is_blank
 
     def run(self, characters: re.Pattern[str]) -> Waiting[str]:
         """Reads as many as there are. The pattern is of the form `[...]*`."""
         start = self.at
-        while (yield from self.peek()) and self._skip(characters):
-            pass
+        while (yield from self.peek()):
+            match = characters.match(self.text, self.at)
+            if not (match and match[0]):
+                break
+            self.at = match.end()
         return self.text[start : self.at]
 
-    def pass_on(self, give: Callable[[str], None], until: str = "") -> Waiting[None]:
-        """Gives the text away as it comes, up to `until` or the end."""
-        while (yield from self.peek()):
-            found = self.text.find(until[0], self.at) if until else -1
-            self.at = len(self.text) if found < 0 else found
-            give(self.cut())
-            if found >= 0:
-                if (yield from self.sees(until)):
-                    return
-                self.at += 1
-        give(self.cut())
+    def until(self, *literals: str, give: Give | None = None) -> Waiting[str]:
+        """Reads up to one of these and returns it, or else reads to the end and returns "".
 
-    def json_object(self, give: Callable[[str], None] | None, until: str = "") -> Waiting[None]:
-        """Reads from "{" to its match, giving the text away as it comes if `give` is set.
-
-        One whose brackets do not match ends at the tag `until`, or with the text.
+        If `give` is set, the text is given away as it comes.
         """
-        depth, in_string = 0, False
-        while char := (yield from self.peek()):
-            if not self._skip(_STRING_RUN if in_string else _OTHER_RUN):
-                if char == "<" and until and (yield from self.sees(until)):
-                    return
-                self.at += 1
-                if char == "\\":
-                    escaped = yield from self.peek()
-                    self.at += len(escaped)
-                in_string ^= char == '"'
-                depth += (char in "{[") - (char in "}]")
+        literals = tuple(filter(None, literals))
+        starts = re.compile("|".join(re.escape(literal[0]) for literal in literals) or r"(?!)")
+        while True:
+            found = starts.search(self.text, self.at)
+            self.at = found.start() if found else len(self.text)
             if give:
                 give(self.cut())
-            if depth == 0:
-                return
-
-    def _skip(self, characters: re.Pattern[str]) -> bool:
-        start, match = self.at, characters.match(self.text, self.at)
-        self.at = match.end() if match else start
-        return self.at > start
+            if found:
+                for literal in literals:
+                    if (yield from self.sees(literal)):
+                        return literal
+                self.at += 1
+            elif not (yield from self.peek()):
+                return ""

@@ -5,46 +5,44 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from treadle.errors import InvalidRequestError
-from treadle.text.markup.formats import CallFormat
+from treadle.text.markup.formats import CallFormat, Thinking
 from treadle.text.markup.parser import AFTER_THINKING, Markup
+from treadle.text.structured.arguments import arguments_rule
 from treadle.text.structured.checking import GrammarChecker
+from treadle.text.structured.lark import ANYTHING, Lark, either, without
 from treadle.text.structured.shapes import Shape, literal
 
-_ANYTHING = "/(?s:.*)/"
+_BARE_CALL = r"/(\[\s*)?\{/"
+_BARE_LIST_OF_CALLS = r"/\[\s*[\w.:\/-]+\s*\(/"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
     answer: Shape | None = None  # None allows any text
     calls: Mapping[str, Shape] = field(default_factory=dict)  # each tool's arguments
-    must_call: bool = False
-    one_call: bool = False
 
 
 def reply_grammar(
     rules: Rules, markup: Markup, marker_ids: Mapping[str, int], checker: GrammarChecker
 ) -> str | None:
     """`marker_ids` has the markers that are tokens of their own."""
-    shapes = {f"tool{index}": shape for index, shape in enumerate(rules.calls.values())}
-    if rules.answer and not rules.must_call:
-        shapes["answer"] = rules.answer
+    shapes = list(rules.calls.values())
+    if rules.answer and not markup.must_call:
+        shapes.append(rules.answer)
     elif rules.answer:
         _check_unused(rules.answer, checker)
     if not shapes:
         return None
-    parts = [{"name": name, **shape.grammar} for name, shape in shapes.items()]
-
-    def whole(marker_ids: Mapping[str, int]) -> str:
-        lark = _Writer(marker_ids).write(rules, markup)
-        return json.dumps({"grammars": [{"lark_grammar": lark}, *parts]})
-
-    trials = [_trial(shape) for shape in shapes.values()]
+    trials = [_trial(shape) for shape in shapes]
     if not (rules.calls or markup.thinking):
         checker.check(trials)
         return trials[0][1]
+    if markup.calls and markup.calls.arguments:
+        checker.check(trials)  # the writer takes these schemas apart, so they must be sound
     # The trial has no tokenizer, so its markers are spelled out.
-    checker.check([*trials, ("tools" if rules.calls else trials[0][0], whole({}))])
-    return whole(marker_ids)
+    spelled_out = _Writer(rules, markup, {}).write()
+    checker.check([*trials, ("tools" if rules.calls else trials[0][0], spelled_out)])
+    return _Writer(rules, markup, marker_ids).write()
 
 
 def _check_unused(answer: Shape, checker: GrammarChecker) -> None:
@@ -64,67 +62,87 @@ def _trial(shape: Shape) -> tuple[str, str]:
 class _Writer:
     """Writes Lark. Whatever that allows, the parser must take apart as it was meant."""
 
-    def __init__(self, marker_ids: Mapping[str, int]) -> None:
-        self._ids = marker_ids
-        self._lines: list[str] = []
+    def __init__(self, rules: Rules, markup: Markup, marker_ids: Mapping[str, int]) -> None:
+        self._rules = rules
+        self._markup = markup
+        self._lark = Lark(marker_ids)
+        self._call_rules = {format: self._calls(format) for format in self._formats()}
 
-    def write(self, rules: Rules, markup: Markup) -> str:
-        thinking, start = markup.thinking, "body"
-        if thinking:
-            thought = f"{self._up_to('thought', thinking.closing)} {literal(AFTER_THINKING)}"
-            opened = f"({self._marker(thinking.opening)} {thought})?"
-            start = f"{thought if markup.starts_thinking else opened} body"
-        body = self._body(rules, markup, markup.calls) if markup.calls else "@answer"
-        return "\n".join([f"start: {start}", f"body: {body}", *self._lines])
+    def write(self) -> str:
+        lark, thinking = self._lark, self._markup.thinking
+        if not thinking:
+            return lark.whole(self._body(None))
+        thought = f"{lark.up_to(thinking.closing, without([thinking.closing]))} "
+        thought += f"{self._after_thought(thinking)} {self._body(thinking)}"
+        if self._markup.starts_thinking:
+            return lark.whole(thought)
+        at_once = self._body(thinking if thinking.always_has_header else None)
+        return lark.whole(f"{lark.text(thinking.opening.strip())} {thought} | {at_once}")
 
-    def _body(self, rules: Rules, markup: Markup, format: CallFormat) -> str:
-        calls = self._calls(rules, format)
-        at_once = calls if format.may_be_bare else f"{self._marker(format.opening)} {calls}"
-        if rules.must_call:
-            return at_once
+    def _after_thought(self, thinking: Thinking) -> str:
+        """The parser drops two newlines here, so an answer that may start with one needs both."""
+        answer = self._rules.answer
+        if thinking.next_message:
+            return self._lark.text(thinking.next_message)
+        if answer and "json_schema" not in answer.grammar:
+            return literal(AFTER_THINKING)
+        return r"/\n{0,2}/" if answer or self._markup.must_call else ""
+
+    def _body(self, framing: Thinking | None) -> str:
+        """`framing` has the header and the footer, if the answer may have them."""
+        lark, rules, markup = self._lark, self._rules, self._markup
+        calls = self._call_rules
+        at_once = [
+            rule if format.may_be_bare else f"{lark.text(format.opening)} {rule}"
+            for format, rule in calls.items()
+        ]
+        at_once += [
+            f"{lark.text(format.opening)} {rule}"
+            for format, rule in calls.items()
+            if format.may_be_bare and format.opening
+        ]
+        if markup.must_call:
+            return lark.rule(either(at_once))
+        header = footer = ""
+        if framing and framing.headers:
+            header = either(map(lark.text, framing.headers)) + ("" if framing.next_message else "?")
+            footer = framing.footer + framing.next_message
         if rules.answer:
-            return f"@answer | {at_once}"
-        # Free text must not pass for the start of anything else.
-        starts = [literal(markup.thinking.opening)] if markup.thinking else []
-        starts += ['"{"', r"/\[\s*\{/"] if format.may_be_bare else []
-        limit = rf" & ~(/\s*/ ({' | '.join(starts)}) {_ANYTHING})" if starts else ""
-        self._lines.append(f"PROSE: {_without(format.opening)}{limit}")
-        later = self._up_to("preamble", format.opening, limit)
-        return f"PROSE | {later} {calls}" + (f" | {at_once}" if format.may_be_bare else "")
+            return lark.rule(either([f"{header} {lark.part(rules.answer.grammar)}", *at_once]))
+        prose = self._prose()
+        later = [f"{lark.up_to(format.opening, prose)} {rule}" for format, rule in calls.items()]
+        ending = f"{lark.terminal(prose)} {lark.optional(framing.footer if framing else '')}"
+        if footer:
+            later.append(f"{lark.up_to(footer, prose)} {either(at_once)}")
+        return lark.rule(either([f"{header} {either([ending, *later])}", *at_once]))
 
-    def _calls(self, rules: Rules, format: CallFormat) -> str:
+    def _formats(self) -> list[CallFormat]:
+        """Where the openings are the same, the model is held to the template's own spelling."""
+        formats = {format.opening: format for format in reversed(self._markup.spellings)}
+        return list(reversed(formats.values()))
+
+    def _prose(self) -> str:
+        """Free text, which must not pass for the start of anything else."""
+        thinking, formats = self._markup.thinking, self._markup.spellings
+        starts = [literal(thinking.opening.strip())] if thinking else []
+        for format in formats:
+            starts += [_BARE_CALL] if format.may_be_bare else []
+            starts += [_BARE_LIST_OF_CALLS] if format.may_be_bare and format.arguments else []
+        limit = rf" & ~(/\s*/ {either(starts)} {ANYTHING})" if starts else ""
+        return without(format.opening for format in formats) + limit
+
+    def _calls(self, format: CallFormat) -> str:
         """All the calls, from after the first opening."""
-        each = [self._call(name, f"@tool{i}", format) for i, name in enumerate(rules.calls)]
-        self._lines.append("call: " + " | ".join(each))
-        opening, before, after = self._marker(format.opening), "", ""
-        if format.is_list:
-            before, between, after = r"/ ?\[/", '", "', '"]"'
-        elif format.closing:
-            before, after = r'"\n"', rf'"\n" {self._marker(format.closing)}'
-            between = rf'{after} "\n" {opening} {before}'
-        else:
-            between = '"; "' if format.may_be_bare else opening
-        more = "" if rules.one_call else f"({between} call)*"
-        return f"{before} call {more} {after}"
-
-    def _call(self, name: str, arguments: str, format: CallFormat) -> str:
-        if format.name_first:
-            return f"{literal(name)} {self._marker(format.name_first)} {arguments}"
-        head = f'{{"name": "{name}", "{format.arguments_key}": '
-        return f'{literal(head)} {arguments} "}}"'
-
-    def _marker(self, marker: str) -> str:
-        return f"<[{self._ids[marker]}]>" if marker in self._ids else literal(marker)
-
-    def _up_to(self, name: str, marker: str, limit: str = "") -> str:
-        """Any text, and then the marker."""
-        if marker in self._ids:
-            self._lines.append(f"{name.upper()}: {_without(marker)}{limit}")
-            return f"{name.upper()} {self._marker(marker)}"
-        self._lines.append(f"{name}[lazy]: {name.upper()}")
-        self._lines.append(f"{name.upper()}: ({_ANYTHING} {literal(marker)}){limit}")
-        return name
-
-
-def _without(marker: str) -> str:
-    return f"{_ANYTHING} & ~({_ANYTHING} {literal(marker)} {_ANYTHING})"
+        lark = self._lark
+        each = (
+            f"{lark.text(format.before_name + name + format.after_name)} "
+            + arguments_rule(lark, format, shape)
+            for name, shape in self._rules.calls.items()
+        )
+        call = lark.rule(f"{either(each)} {lark.text(format.after_arguments)}")
+        is_one = self._markup.one_call or format.between is None
+        more = "" if is_one else f"({lark.text(format.between or '')} {call})*"
+        # SentencePiece models put a space after a marker.
+        is_list = format.before == "[" and not format.may_be_bare
+        before = r"/ ?\[/" if is_list else lark.text(format.before)
+        return lark.rule(f"{before} {call} {more} {lark.text(format.after + format.closing)}")
