@@ -124,11 +124,12 @@ def test_what_an_agent_sends_reaches_the_model(actor):
         {"role": "user", "content": results},
         {"role": "system", "content": [{"type": "text", "text": "It is noon."}]},
     ]
-    tools = [{**TOOL, "defer_loading": True}, {"type": "web_search_20250305", "name": "search"}]
+    tools = [{**TOOL, "type": "new", "defer_loading": True}]
+    tools += [{"type": "web_search_20250305", "name": "search"}]
     prompt = prompt_of(actor, messages=messages, tools=tools, context_management={"edits": []})
     parts = ["Notes\nA fact.", "weather can now", "Error: No such city.", "Go on.", "It is noon."]
     assert sorted(parts, key=prompt.index) == parts
-    assert "search" not in prompt
+    assert ("maxLength" in prompt, "search" in prompt) == (True, False)
 
 
 def test_a_last_message_of_the_assistant_is_continued(actor):

@@ -10,16 +10,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from treadle import TreadleError
 from treadle_api.http.access import Drain, RequireKey
-from treadle_api.http.anthropic.errors import anthropic_error
+from treadle_api.http.anthropic.generation import anthropic_error
 from treadle_api.http.anthropic.routes import anthropic_routes
 from treadle_api.http.delivery import ERROR_SHAPE, error_response
-from treadle_api.http.errors import ErrorShape
+from treadle_api.http.errors import ErrorShape, openai_error
 from treadle_api.http.intake import Intake
 from treadle_api.http.llama_server.infill import infill_routes, llama_server_error
 from treadle_api.http.monitoring import monitoring_routes
 from treadle_api.http.ollama.generation import ollama_error
 from treadle_api.http.ollama.routes import ollama_routes
-from treadle_api.http.openai.errors import openai_error
 from treadle_api.http.openai.routes import openai_routes
 from treadle_api.http.page import page_routes
 from treadle_api.http.request_log import RequestLog

@@ -165,9 +165,12 @@ class _Stream:
     def __init__(self, send: Send) -> None:
         self._send = send
         self._last_sent = time.monotonic()
+        self._unsent = 0  # events that wait for a slow client
 
     async def send(self, event: bytes) -> None:
+        self._unsent += 1
         await self._send({"type": "http.response.body", "body": event, "more_body": True})
+        self._unsent -= 1
         self._last_sent = time.monotonic()
 
     async def keep_alive(self, interval: float, event: Callable[[], bytes]) -> None:
@@ -175,6 +178,8 @@ class _Stream:
         while True:
             if (remaining := self._last_sent + interval - time.monotonic()) > 0:
                 await asyncio.sleep(remaining)
+            elif self._unsent:  # which may be the last, and nothing may follow that
+                await asyncio.sleep(interval)
             else:
                 await self.send(event())
 

@@ -63,6 +63,13 @@ def failure_of(error: Exception) -> Failure:
     return Failure(status, _encodable(message), field and _encodable(field), code, overflow)
 
 
+def openai_error(failure: Failure) -> dict[str, Any]:
+    """Also the shape on routes that belong to no protocol, such as /health."""
+    kind = "invalid_request_error" if failure.status < 500 else "server_error"
+    details = {"param": failure.field, "code": failure.code}
+    return {"error": {"message": failure.message, "type": kind, **details}}
+
+
 def error_headers(error: Exception, status: int) -> dict[str, str]:
     if isinstance(error, HTTPException):
         return dict(error.headers or {})

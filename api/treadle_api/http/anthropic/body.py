@@ -4,7 +4,7 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, Tag
+from pydantic import Discriminator, Field, Tag
 
 from treadle import InvalidRequestError, SamplingParams
 from treadle.text.chat import Chat
@@ -28,7 +28,6 @@ from treadle_api.http.fields import (
     RequestBody,
     SwitchedOff,
     Unused,
-    by_type,
 )
 from treadle_api.settings import ServerSettings
 
@@ -55,10 +54,15 @@ class _Tool(Object):
         return {"type": "function", "function": given}
 
 
-# The other types are tools that Anthropic runs, or whose schemas only its models know.
+def _kind(tool: object) -> str:
+    """Tools of other types are run by Anthropic, or have schemas that only its models know."""
+    if isinstance(tool, dict) and tool.get("type") not in (None, "custom"):
+        return "<own>" if "input_schema" in tool else "<other>"
+    return "<own>"
+
+
 _AnyTool = Annotated[
-    Annotated[_Tool, Tag("<custom>")] | Annotated[Unused, Tag("<other>")],
-    by_type("custom", default="custom", others=True),
+    Annotated[_Tool, Tag("<own>")] | Annotated[Unused, Tag("<other>")], Discriminator(_kind)
 ]
 
 

@@ -1,4 +1,4 @@
-"""The body or the events of a message."""
+"""The body or the events of a message, and errors in Anthropic's shape."""
 
 import uuid
 from collections import deque
@@ -7,10 +7,9 @@ from collections.abc import AsyncIterator, Iterator
 from treadle.text.markup.parser import Part
 from treadle.text.reply import Piece, Reply
 from treadle_api.http.anthropic.body import MessagesBody
-from treadle_api.http.anthropic.errors import anthropic_error
 from treadle_api.http.conversation import arguments_object
 from treadle_api.http.delivery import Delivery, Pieces, server_sent_event
-from treadle_api.http.errors import failure_of
+from treadle_api.http.errors import Failure, failure_of
 from treadle_api.http.fields import Json
 from treadle_api.http.service import Service
 
@@ -22,6 +21,23 @@ _DELTAS = {
 }
 # Clients keep only the thoughts that have a signature. Nothing checks it when it comes back.
 _SIGNATURE = "unsigned"
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def anthropic_error(failure: Failure) -> Json:
+    usual = "invalid_request_error" if failure.status < 500 else "api_error"
+    message = failure.message
+    if failure.overflow:
+        # Claude Code compacts on these words, and reads from the numbers how much must go.
+        message = "prompt is too long: {} tokens > {} maximum".format(*failure.overflow)
+    error = {"type": _ERROR_TYPES.get(failure.status, usual), "message": message}
+    return {"type": "error", "error": error}
 
 
 class MessageGeneration(Delivery):

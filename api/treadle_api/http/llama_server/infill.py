@@ -18,7 +18,7 @@ from treadle_api.http.delivery import Delivery, Pieces, server_sent_event
 from treadle_api.http.errors import Failure, failure_of
 from treadle_api.http.fields import Count, Items, Json, Object, RequestBody, SwitchedOff
 from treadle_api.http.intake import Intake
-from treadle_api.http.llama_sampling import LlamaSampling
+from treadle_api.http.sampling import LlamaSampling
 from treadle_api.http.service import Service
 
 _MAX_FILES = 1024

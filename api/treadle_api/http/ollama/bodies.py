@@ -23,8 +23,8 @@ from treadle_api.http.conversation import (
     tool_arguments,
 )
 from treadle_api.http.fields import Count, Items, Json, Object, RequestBody, SwitchedOff
-from treadle_api.http.llama_sampling import LlamaSampling
 from treadle_api.http.logprobs import check_alternatives
+from treadle_api.http.sampling import LlamaSampling
 from treadle_api.http.service import Service
 from treadle_api.settings import ServerSettings
 

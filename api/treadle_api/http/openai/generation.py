@@ -9,10 +9,9 @@ import msgspec
 
 from treadle.text.reply import Piece, Reply
 from treadle_api.http.delivery import Delivery, Pieces, server_sent_event
-from treadle_api.http.errors import failure_of
+from treadle_api.http.errors import failure_of, openai_error
 from treadle_api.http.fields import Json
 from treadle_api.http.openai.bodies.completions import ChoicesBody
-from treadle_api.http.openai.errors import openai_error
 from treadle_api.http.openai.formats import Format
 from treadle_api.http.service import Service
 

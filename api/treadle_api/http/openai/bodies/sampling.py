@@ -11,8 +11,8 @@ from pydantic import BeforeValidator, Field
 from treadle import InvalidRequestError, SamplingParams
 from treadle.text.frontend import Options
 from treadle_api.http.fields import Items, Json, Object, RequestBody, SwitchedOff
-from treadle_api.http.llama_sampling import MISSING_SAMPLERS
 from treadle_api.http.logprobs import check_alternatives
+from treadle_api.http.sampling import MISSING_SAMPLERS, Sampling
 from treadle_api.http.service import Service
 from treadle_api.settings import ServerSettings
 
@@ -86,7 +86,7 @@ class _CacheOptions(Object):
     switched_off: ClassVar[SwitchedOff] = {"prewarm": (False,)}
 
 
-class Body(RequestBody):
+class Body(RequestBody, Sampling):
     ignored = frozenset(
         {"user", "safety_identifier", "service_tier", "store", "request_id", "prediction"}
         | {"prompt_cache_key", "prompt_cache_retention"}
@@ -112,18 +112,10 @@ class Body(RequestBody):
     stream_options: StreamOptions = StreamOptions()
     metadata: Json = {}
     prompt_cache_options: _CacheOptions | None = None
-    seed: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
     repetition_penalty: float | None = None
     logit_bias: Json = {}
     min_tokens: int = 0
     ignore_eos: bool = False
-    stop: str | Items[str] = []
     stop_token_ids: Items[int] = []
     bad_words: Items[str] = []
     allowed_token_ids: Items[int] | None = None

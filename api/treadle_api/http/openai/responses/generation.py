@@ -10,10 +10,9 @@ from starlette.responses import Response
 
 from treadle.text.reply import Reply
 from treadle_api.http.delivery import Delivery, Pieces, server_sent_event
-from treadle_api.http.errors import failure_of
+from treadle_api.http.errors import failure_of, openai_error
 from treadle_api.http.fields import Json
 from treadle_api.http.logprobs import Scores
-from treadle_api.http.openai.errors import openai_error
 from treadle_api.http.openai.responses.body import ResponsesBody
 from treadle_api.http.openai.responses.output import Events, Output
 from treadle_api.http.openai.responses.tools import Toolbox

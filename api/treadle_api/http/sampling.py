@@ -1,4 +1,4 @@
-"""llama.cpp's names for sampling parameters, which Ollama and llama-server share."""
+"""The sampling parameters that several protocols share."""
 
 # ruff: noqa: RUF012 (pydantic copies a default for each object)
 
@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from treadle import InvalidRequestError, SamplingParams
 from treadle_api.http.fields import Items, Object, SwitchedOff
 
-# With the values that leave them off.
+# llama.cpp's, with the values that leave them off.
 MISSING_SAMPLERS: SwitchedOff = {
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),
@@ -20,13 +20,9 @@ MISSING_SAMPLERS: SwitchedOff = {
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 
 
-class LlamaSampling(Object):
-    # These only tune the samplers above.
-    ignored = frozenset(
-        {"dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"}
-        | {"dynatemp_exponent", "mirostat_eta", "mirostat_tau", "xtc_threshold"}
-    )
-    switched_off: ClassVar[SwitchedOff] = MISSING_SAMPLERS
+class Sampling(Object):
+    """Those that OpenAI, vLLM and llama.cpp name alike."""
+
     seed: int | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -34,9 +30,20 @@ class LlamaSampling(Object):
     min_p: float | None = None
     presence_penalty: float = 0
     frequency_penalty: float = 0
+    stop: str | Items[str] = []
+
+
+class LlamaSampling(Sampling):
+    """As Ollama and llama-server have them."""
+
+    # These only tune the samplers above.
+    ignored = frozenset(
+        {"dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"}
+        | {"dynatemp_exponent", "mirostat_eta", "mirostat_tau", "xtc_threshold"}
+    )
+    switched_off: ClassVar[SwitchedOff] = MISSING_SAMPLERS
     repeat_penalty: float | None = None
     repeat_last_n: int = -1  # the tokens that the penalties look back over; -1 is all
-    stop: str | Items[str] = []
 
     def sampling_params(self, max_tokens: int, **others: Any) -> SamplingParams:
         """A negative `max_tokens` is no limit."""
@@ -55,9 +62,10 @@ class LlamaSampling(Object):
     def _penalties(self) -> dict[str, Any]:
         if self.repeat_last_n == 0:
             return {"repetition_penalty": 1}
-        if self.repeat_last_n > 0 and self.repeat_penalty not in (None, 1):
+        has_penalty = self.presence_penalty or self.frequency_penalty
+        if self.repeat_last_n > 0 and (has_penalty or self.repeat_penalty not in (None, 1)):
             raise InvalidRequestError(
-                "repeat_last_n cannot hold, since repeat_penalty covers the whole context here. "
+                "repeat_last_n cannot hold, since penalties have no window here. "
                 "Leave it out, or set it to -1.",
                 "repeat_last_n",
             )
