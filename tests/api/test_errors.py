@@ -4,6 +4,8 @@ import httpx
 import openai
 import pytest
 
+from tests.support.servers import NO_TLS
+
 HELLO = [{"role": "user", "content": "hello"}]
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 VALID = {
@@ -85,7 +87,7 @@ STRICT_FORMAT = {"type": "json_schema", "json_schema": {"schema": UNIQUE, "stric
 )
 def test_a_bad_request_is_a_400_that_names_its_field(tiny, route, changes, field):
     body = json.dumps({**VALID[route], "stream": True, **changes})
-    response = httpx.post(f"{tiny.url}/v1/{route}", content=body)
+    response = httpx.post(f"{tiny.url}/v1/{route}", content=body, verify=NO_TLS)
     assert response.status_code == 400
     error = response.json()["error"]
     assert (error["param"], error["type"]) == (field, "invalid_request_error")
@@ -98,7 +100,7 @@ def test_a_bad_request_is_a_400_that_names_its_field(tiny, route, changes, field
     ids=len,
 )
 def test_a_body_that_is_not_a_request_is_a_400(tiny, body):
-    response = httpx.post(f"{tiny.url}/v1/completions", content=body)
+    response = httpx.post(f"{tiny.url}/v1/completions", content=body, verify=NO_TLS)
     assert (response.status_code, response.json()["error"]["type"]) == (
         400,
         "invalid_request_error",
@@ -116,6 +118,6 @@ def test_the_sdk_raises_its_own_errors(real):
 
 @pytest.mark.parametrize(("path", "status"), [("/v1/embeddings", 404), ("/v1/completions", 405)])
 def test_wrong_paths_and_methods_have_the_same_shape(tiny, path, status):
-    response = httpx.get(tiny.url + path)
+    response = tiny.get(path)
     assert response.status_code == status
     assert set(response.json()["error"]) == {"message", "type", "param", "code"}

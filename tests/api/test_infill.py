@@ -6,9 +6,9 @@ import time
 import pytest
 
 from tests.support import chat_models
-from tests.support.clients import ollama_client, openai_client
+from tests.support.clients import ollama_client
 from tests.support.scripted import scripted_server
-from tests.support.servers import wait_until
+from tests.support.servers import sdk_client, wait_until
 from tests.support.specification import events
 
 MARKERS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>"]
@@ -31,7 +31,7 @@ def last_prompt(coder):
 def test_each_route_gives_the_model_the_same_prompt(coder):
     coder.engine.line, request = " x, y", {"model": "tiny", "prompt": "def f(", "suffix": "):"}
     for fill in (
-        lambda: openai_client(coder.url).completions.create(**request).choices[0].text,
+        lambda: sdk_client(coder.url).completions.create(**request).choices[0].text,
         lambda: ollama_client(coder.url).generate(**request).response,
         lambda: coder.http.post("/infill", json=BODY).json()["content"],
     ):

@@ -3,7 +3,6 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from tests.support import chat_models, faults, models
@@ -185,7 +184,7 @@ def test_streams_go_on_unchanged_when_the_engine_is_killed(tmp_path):
     with serving(folder, *flags, "--keep-alive-interval", 0.2, env=switches.environment) as server:
 
         def metric(name):
-            text = httpx.get(f"{server.url}/metrics").text
+            text = server.get("/metrics").text
             return float(re.search(rf"^{name}\S* (\S+)", text, re.MULTILINE)[1])
 
         wanted = [ask(protocol, server.url, most=30) for protocol in PROTOCOLS]

@@ -18,7 +18,7 @@ FLAGS = (
 def test_concurrent_int4_requests_in_bfloat16_each_equal_their_solo_answer(qwen):
     """Whole replies gave a 500, and the large-batch matmul's dtypes killed the engine."""
 
-    def ask(client, number, stream):
+    def ask(client, number, stream, salt=None):
         request = {
             "model": "Qwen2-7B-Instruct",
             "messages": [
@@ -26,7 +26,7 @@ def test_concurrent_int4_requests_in_bfloat16_each_equal_their_solo_answer(qwen)
             ],
             "max_tokens": 20 + number * 11 % 90,
             "logprobs": True,
-            "extra_body": {"top_k": 1, "ignore_eos": True},
+            "extra_body": {"top_k": 1, "ignore_eos": True, "cache_salt": salt},
         }
         if not stream:
             [choice] = client.chat.completions.create(**request).choices
@@ -38,13 +38,11 @@ def test_concurrent_int4_requests_in_bfloat16_each_equal_their_solo_answer(qwen)
         return "".join(part.delta.content for part in parts), entries
 
     flags = [*FLAGS.split(), "--served-model-name", "Qwen2-7B-Instruct"]
-    # Two servers, so that the crowd cannot lean on prefixes that the solo requests cached.
-    with serving(qwen, *flags) as server:
-        client = server.client()
-        solo = [ask(client, number, stream=False) for number in range(32)]
-    assert [len(entries) for _, entries in solo] == [20 + n * 11 % 90 for n in range(32)]
     with serving(qwen, *flags) as server, ThreadPoolExecutor(32) as pool:
         client = server.client()
+        # With a salt, so that the crowd cannot lean on prefixes that the solo requests cached.
+        solo = [ask(client, number, stream=False, salt="solo") for number in range(32)]
+        assert [len(entries) for _, entries in solo] == [20 + n * 11 % 90 for n in range(32)]
         for parity in (0, 1):
             streams = [number % 2 == parity for number in range(32)]
             assert list(pool.map(ask, [client] * 32, range(32), streams)) == solo

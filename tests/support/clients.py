@@ -9,6 +9,8 @@ import httpx
 import ollama
 import openai
 
+from tests.support.servers import NO_TLS, sdk_client
+
 
 class Answer(NamedTuple):
     text: str
@@ -17,23 +19,19 @@ class Answer(NamedTuple):
 
 
 @functools.cache
-def openai_client(url, key="none"):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
-
-
-@functools.cache
 def anthropic_client(url, key="none"):
-    return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0)
+    http = anthropic.DefaultHttpxClient(verify=NO_TLS)
+    return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, http_client=http)
 
 
 @functools.cache
 def ollama_client(url, key="none"):
-    return ollama.Client(url, headers={"authorization": f"Bearer {key}"})
+    return ollama.Client(url, headers={"authorization": f"Bearer {key}"}, verify=NO_TLS)
 
 
 def _chat(url, model, question, most, stream, key):
     request = {"model": model, "messages": _user(question), "max_tokens": most, "temperature": 0}
-    create = openai_client(url, key).chat.completions.create
+    create = sdk_client(url, key).chat.completions.create
     if not stream:
         reply = create(**request)
         text, usage = reply.choices[0].message.content, reply.usage
@@ -45,7 +43,7 @@ def _chat(url, model, question, most, stream, key):
 
 def _responses(url, model, question, most, stream, key):
     request = {"model": model, "input": question, "max_output_tokens": most, "temperature": 0}
-    reply = openai_client(url, key).responses.create(**request, stream=stream)
+    reply = sdk_client(url, key).responses.create(**request, stream=stream)
     if not stream:
         return Answer(reply.output_text, reply.usage.input_tokens, reply.usage.output_tokens)
     *events, last = reply
@@ -78,7 +76,7 @@ def _infill(url, model, question, most, stream, key):
     """It has no SDK, and its prompt is not a chat's."""
     body = {"input_prefix": question, "input_suffix": "", "n_predict": most, "temperature": 0}
     request = {"json": {**body, "stream": stream}, "headers": {"authorization": f"Bearer {key}"}}
-    with httpx.stream("POST", f"{url}/infill", **request, timeout=120) as response:
+    with httpx.stream("POST", f"{url}/infill", **request, timeout=120, verify=NO_TLS) as response:
         lines = response.iter_lines()
         chunks = [json.loads(line.removeprefix("data: ")) for line in lines if "{" in line]
     if error := chunks[-1].get("error"):
