@@ -31,6 +31,7 @@ ITEMS = [
     {"type": "reasoning", "summary": [PART]},
     {"type": "function_call", "call_id": "1", **CALL},
     {"type": "function_call_output", "call_id": "1", "output": "a"},
+    {"type": "custom_tool_call", "call_id": "2", "name": "a", "input": "a"},
     {"type": "additional_tools", "tools": [{"type": "namespace", "name": "a", "tools": [WEATHER]}]},
 ]
 USE = {"type": "tool_use", "id": "1", "name": "weather", "input": {}}

@@ -55,7 +55,7 @@ STRICT_FORMAT = {"type": "json_schema", "json_schema": {"schema": UNIQUE, "stric
         ("chat/completions", {"response_format": {"type": "json_schema"}}, "response_format"),
         ("chat/completions", {"tools": [{"type": "function"}]}, "tools[0].function"),
         ("chat/completions", {"tools": [TOOL, TOOL], "tool_choice": "none"}, "tools"),
-        ("chat/completions", {"tools": [STRICT_TOOL], "tool_choice": "required"}, "tools[0]"),
+        ("chat/completions", {"tools": [STRICT_TOOL]}, "tools[0]"),
         ("chat/completions", {"tool_choice": "required"}, "tool_choice"),
         ("chat/completions", {"response_format": STRICT_FORMAT}, "response_format"),
         ("chat/completions", {"guided_json": {}, "guided_regex": "a"}, "guided_regex"),

@@ -73,7 +73,7 @@ def test_where_the_middle_ends(coder, size, changes, content, stop_type):
     chunks = [json.loads(event) for event in events(stream)]
     assert whole["content"] == "".join(chunk["content"] for chunk in chunks) == content
     assert whole["stop_type"] == chunks[-1]["stop_type"] == stop_type
-    assert not coder.engine.jobs
+    wait_until(lambda: not coder.engine.jobs)
 
 
 def test_the_time_limit_holds_only_once_there_is_a_whole_line(coder):

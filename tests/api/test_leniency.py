@@ -1,5 +1,6 @@
 """Requests as clients really send them, and the fields that vLLM's and older clients add."""
 
+import contextlib
 import json
 import threading
 
@@ -10,6 +11,7 @@ from tests.support.chat_models import TOOLS, WEATHER
 from tests.support.scripted import scripted_server
 from tests.support.servers import wait_until
 from tests.support.specification import events
+from treadle.messages import Score
 from treadle_api.http import logprobs
 
 CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
@@ -99,6 +101,28 @@ def test_functions_are_answered_with_a_function_call(actor):
         assert s.get_final_completion().choices[0].message.function_call.model_dump() == call
 
 
+def test_a_chat_takes_custom_tools(actor):
+    actor.engine.line = (
+        '<tool_call>\n{"name": "say", "arguments": {"input": "a\\nb"}}\n</tool_call>'
+    )
+    tools = [{"type": "custom", "custom": {"name": "say"}}]
+    message = choice_of(actor, tools=tools)["message"]
+    [call] = message["tool_calls"]
+    assert (call["type"], call["custom"]) == ("custom", {"name": "say", "input": "a\nb"})
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "done"}
+    choice_of(actor, tools=tools, messages=[*HELLO, message, result])
+    assert actor.engine.line in actor.engine.loaded.decode(actor.engine.job.prompt)
+
+
+def test_a_choice_names_the_stop_that_ended_it(actor, tiny):
+    actor.engine.line = "abc"
+    for stop, content, reason in (("", "abc", None), (["", "b"], "a", "b")):
+        choice = choice_of(actor, stop=stop)
+        assert (choice["message"]["content"], choice["stop_reason"]) == (content, reason)
+    body = {"prompt": "a", "logit_bias": {"7": 100}, "stop_token_ids": [7]}
+    assert tiny.post("completions", **body).json()["choices"][0]["stop_reason"] == 7
+
+
 def test_vllms_limits_on_tokens_reach_the_engine(actor, tiny):
     choice_of(actor, priority=-3, thinking_token_budget=5, reasoning_effort="ultra")
     assert (actor.engine.job.priority, actor.engine.job.thinking_budget.tokens) == (-3, 5)
@@ -113,6 +137,30 @@ def test_minus_one_asks_for_all_the_alternatives_that_the_server_gives(tiny):
     [choice] = tiny.post("chat/completions", **body, logprobs=True).json()["choices"]
     assert len(choice["logprobs"]["content"][0]["top_logprobs"]) == 20
     assert tiny.post("chat/completions", **body).json()["choices"][0]["logprobs"] is None
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_logprobs_spell_the_content_and_not_the_thought_or_the_calls(actor, size, monkeypatch):
+    actor.engine.line, actor.engine.size = f"<think>Hm.</think>\n\nWait.{CALL}", size
+    monkeypatch.setattr(actor.engine, "submit", scoring(actor.engine.submit))
+    body = {"tools": TOOLS, "logprobs": True, "include_reasoning": False}
+    chunks = events(post(actor, **body, stream=True))
+    choices = [choice_of(actor, **body)], [json.loads(each)["choices"][0] for each in chunks]
+    for parts in choices:
+        assert "".join(e["token"] for part in parts for e in part["logprobs"]["content"]) == "Wait."
+
+
+def scoring(submit):
+    @contextlib.contextmanager
+    def scored(jobs):
+        with submit(jobs) as updates:
+            for _ in range(updates.qsize()):
+                update = updates.get_nowait()
+                update.scores = [Score(-1, [])] * len(update.tokens)
+                updates.put_nowait(update)
+            yield updates
+
+    return scored
 
 
 def test_a_base_url_may_lack_v1(actor):

@@ -125,6 +125,59 @@ def test_unicodes_line_breaks_do_not_cut_an_event(actor):
         assert json.dumps(actor.engine.line) in stream.text
 
 
+def test_codexs_tools_are_called_by_their_own_names_and_go_back_in(actor):
+    patch = {"type": "custom", "name": "patch", "format": {"type": "text"}}
+    namespace = {"type": "namespace", "name": "net", "description": "Online.", "tools": [TOOL]}
+    added = {"type": "additional_tools", "role": "developer", "tools": [patch]}
+    custom_call = '<tool_call>\n{"name": "patch", "arguments": {"input": "a\\n\\"b"}}\n</tool_call>'
+    actor.engine.line = f"{CALL.replace('weather', 'net__weather')}\n{custom_call}"
+    tools, question = [namespace, {"type": "web_search"}], {"role": "user", "content": "hi"}
+    body = {"input": [added, question], "tools": tools, "client_metadata": {"a": "b"}}
+    stream = actor.http.post("/v1/responses", json={**body, "stream": True})
+    seen = [conforming(ResponseStreamEvent, event) for event in events(stream)]
+    output = seen[-1]["response"]["output"]
+    assert without_ids(output) == [
+        {"type": "function_call", "namespace": "net", "name": "weather"}
+        | {"arguments": ARGUMENTS, "status": "completed"},
+        {"type": "custom_tool_call", "name": "patch", "input": 'a\n"b'},
+    ]
+    for kind in ("added", "done"):
+        told = [e["item"]["id"] for e in seen if e["type"] == f"response.output_item.{kind}"]
+        assert told == [item["id"] for item in output]
+    deltas = [e["delta"] for e in seen if e["type"] == "response.custom_tool_call_input.delta"]
+    assert "".join(deltas) == 'a\n"b'
+
+    parts = [{"type": "input_text", "text": text} for text in ("sun", "wind")]
+    results = [
+        {"type": f"{item['type']}_output", "call_id": item["call_id"], "output": parts}
+        for item in output
+    ]
+    actor.http.post("/v1/responses", json={**body, "input": [added, question, *output, *results]})
+    prompt = actor.engine.loaded.decode(actor.engine.job.prompt)
+    assert (prompt.count("net__weather"), prompt.count("sun\nwind")) == (2, 2)
+    assert ("Online." in prompt, custom_call in prompt, "web_search" in prompt) == (
+        True,
+        True,
+        False,
+    )
+
+
+def test_a_custom_tools_grammar_holds_on_a_random_model(tiny):
+    format = {"type": "grammar", "syntax": "lark", "definition": 'start: "add " /[0-9]{3}/'}
+    [call] = (
+        tiny.client()
+        .responses.create(
+            model="tiny",
+            input="hi",
+            tools=[TOOL, {"type": "custom", "name": "edit", "format": format}],
+            tool_choice={"type": "custom", "name": "edit"},
+            max_output_tokens=200,
+        )
+        .output
+    )
+    assert re.fullmatch(r"add \d{3}", call.input)
+
+
 def test_instructions_and_every_developer_message_reach_the_model(actor):
     texts = {"developer": "second", "user": "third", "system": "fourth"}
     items = [{"role": role, "content": text} for role, text in texts.items()]

@@ -64,10 +64,10 @@ class Generation(Delivery):
         return _line(ollama_error(failure_of(error)))
 
     def _chunk(self, piece: Piece) -> Json | None:
-        is_chat = self._reply.is_chat
-        text, calls = piece.joined("text") if is_chat else piece.text, self._ended_calls(piece)
+        text = piece.joined("text") if self._reply.is_chat else piece.text
+        calls = self._ended_calls(piece)
         thinking = "" if self._request.think is False else piece.joined("reasoning")
-        logprobs = self._scores.entries(piece.content_tokens if is_chat else piece.tokens)
+        logprobs = self._scores.entries(piece.content_tokens)
         if not (text or thinking or calls or logprobs):
             return None
         content = chunk(self._service, self._request, text, thinking=thinking, tool_calls=calls)

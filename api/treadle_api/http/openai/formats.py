@@ -91,7 +91,7 @@ class ChatFormat:
     def _choice(self, index: int, piece: Piece, key: str, message: Json) -> Json:
         choice = {"index": index, key: message, "logprobs": None, **_ending(piece)}
         if self._body.logprobs:
-            entries = self._scores.entries(self._scored_tokens(index, piece))
+            entries = self._scores.entries(piece.content_tokens)
             choice["logprobs"] = {"content": entries, "refusal": None}
         # A stop string may have cut a call short.
         has_ended = piece.finish_reason == "stop" and not isinstance(piece.stop_reason, str)
@@ -100,13 +100,6 @@ class ChatFormat:
         if self._body.return_token_ids:
             choice["token_ids"] = [token.id for token in piece.tokens]
         return choice
-
-    def _scored_tokens(self, index: int, piece: Piece) -> list[Token]:
-        """Those that spell the content. As in vLLM, a plain reply has its end token too."""
-        reply, last = self._replies[index], piece.tokens[-1:]
-        is_plain = not (reply.reasoning_tokens or self._calls[index])
-        is_end = last and last[0].id in reply.job.end_tokens and last != piece.content_tokens[-1:]
-        return piece.content_tokens + (last if is_plain and is_end else [])
 
 
 class CompletionFormat:

@@ -97,7 +97,7 @@ class Message(Object):
             "tool_call_id": self.tool_call_id,
         }
         return {
-            "role": {"developer": "system", "function": "tool"}.get(self.role, self.role),
+            "role": "tool" if self.role == "function" else self.role,
             "content": "\n".join(filter(None, [text_of(self.content or ""), self.refusal])),
             **{name: value for name, value in others.items() if value},
         }

@@ -114,8 +114,7 @@ def as_messages(items: Iterable[Item]) -> list[Json]:
             text = f"From {item.author}:\n{text_of(item.content)}"
             messages.append({"role": "user", "content": text})
         elif isinstance(item, Message) and item.role != "assistant":
-            role = "system" if item.role == "developer" else item.role
-            messages.append({"role": role, "content": text_of(item.content)})
+            messages.append({"role": item.role, "content": text_of(item.content)})
         elif isinstance(item, Message | _Reasoning | _Call | _CustomCall):
             _add_to_turn(messages, item)
     return messages
