@@ -1,35 +1,41 @@
 """The families of tests/support/families.py, from safetensors, against transformers in float32."""
 
-from functools import cache
 from importlib.util import find_spec
 
 import pytest
-import torch
 
-from tests.support import backends, families
-from tests.support.families import SMALL, TOKENS
-from treadle.contract.assertions import one_torch_thread
+from tests.support import families, models
+from tests.support.families import FULL, SLIDING, SMALL, TOKENS, assert_matches
 
-opened = cache(backends.kernels)
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    with one_torch_thread():
-        yield
-
-
-def assert_matches(folder, wanted, backend="reference", compiled=None):
-    kernels = opened(backend, threads=2, dtype="float32")
-    got = backends.folder_logprobs(kernels, folder, TOKENS, compiled=compiled)
-    torch.testing.assert_close(got, wanted, rtol=0, atol=1e-3)
+# These differ only in the program's numbers or in ops that others have, so one backend is enough.
+VARIANTS = [
+    ("qwen3_5", {"attention_bias": True, "linear_num_value_heads": 2, "linear_conv_kernel_dim": 2}),
+    ("qwen3_next", {"norm_topk_prob": False, "decoder_sparse_step": 3}),
+    ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+    ("mixtral", {"sliding_window": 20}),
+    ("smollm3", {"use_sliding_window": True, "sliding_window": 20, "tie_word_embeddings": False}),
+    ("lfm2", {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
+    ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 2.0}),
+    ("gpt_oss", {"swiglu_limit": 2.0, "swiglu_alpha": 1.2, "layer_types": [FULL, SLIDING]}),
+    ("gemma4_unified", {"attention_bias": True, "attention_k_eq_v": False}),
+    ("gemma4", {"rms_norm_eps": 0.05, "use_double_wide_mlp": False}),
+]
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu_native", "openvino", "version 1"])
-@pytest.mark.parametrize("name", SMALL)
-def test_each_family_on_each_backend(name, backend, request):
-    if backend == "openvino" and not find_spec("openvino"):
+@pytest.fixture(params=["reference", "cpu_native", "openvino", "version 1"])
+def backend(request):
+    if request.param == "openvino" and not find_spec("openvino"):
         pytest.skip("openvino is not installed")
-    if backend == "version 1":
-        backend = request.getfixturevalue("version_one")
+    return request.getfixturevalue("version_one") if request.param == "version 1" else request.param
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_each_family_on_each_backend(name, backend):
     assert_matches(families.folder_of(name), families.logprobs_of(name), backend)
+
+
+@pytest.mark.parametrize(("name", "changes"), VARIANTS, ids=[name for name, _ in VARIANTS])
+def test_each_variant(tmp_path, name, changes):
+    model = families.random_model(name, **changes)
+    model.save_pretrained(tmp_path)
+    assert_matches(tmp_path, models.oracle_logprobs(model, TOKENS))

@@ -6,6 +6,8 @@ from typing import Any
 from treadle.backend import Experts, Route
 from treadle.backend.program import Function
 from treadle.checkpoints.views import View
+from treadle.models import layers
+from treadle.models.config import activation
 from treadle.models.module import Module
 
 ROLES = ("gate_proj", "up_proj", "down_proj")
@@ -59,3 +61,21 @@ def experts(
     gates, ups, downs = (tuple(names[role :: len(ROLES)]) for role in range(len(ROLES)))
     op = Experts(gates=gates, ups=ups, downs=downs, function=function, **fields)
     return module(op, x, routes)
+
+
+def experts_block(
+    layer: Module,
+    x: str,
+    config: Any,
+    size: int,
+    name: str = "mlp",
+    router: str = "gate",
+    layouts: Sequence[Layout] = (stacked(),),
+    normalize: bool = True,
+) -> str:
+    """x + experts(norm(x)), chosen by a softmax: what stands in for the usual MLP block."""
+    mlp, y = layer[name], layers.rms_norm(layer["post_attention_layernorm"], x)
+    count = config.num_local_experts
+    logits = layers.linear(mlp, y, {router: count}, is_router=True)
+    routes = route(mlp, logits, config.num_experts_per_tok, normalize=normalize)
+    return layers.add(mlp, x, experts(mlp, y, routes, count, size, activation(config), layouts))

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.backend import Weight, WeightLoader
@@ -125,7 +127,8 @@ def read_weight(checkpoint: Checkpoint, source: WeightSource, asked: str) -> Wei
                     )
                 if field not in whole:
                     whole[field] = tensor.new_empty(source.shape[0], tensor.shape[1])
-                whole[field][row : row + len(tensor)] = tensor
+                # By NumPy, since waking PyTorch's threads would cost more than so short a copy.
+                _bytes(whole[field])[row : row + len(tensor)] = _bytes(tensor)
             row += weight.shape[0]
     return Weight(format=format, **whole)
 
@@ -139,6 +142,10 @@ def _runs(checkpoint: Checkpoint, source: WeightSource, name: str) -> Iterator[T
         runs = (turned[rows].contiguous() for rows in row_runs(turned.shape))
     for run in runs:
         yield run + source.shift if source.shift and isinstance(run, Tensor) else run
+
+
+def _bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    return tensor.contiguous().flatten().view(torch.uint8).view(len(tensor), -1).numpy()
 
 
 def _is_finite(tensor: Tensor) -> bool:

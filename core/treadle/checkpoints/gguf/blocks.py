@@ -25,7 +25,8 @@ def unpack(blocks: _Array, format: str, rows: int) -> Weight:
 def _bit_fields(data: _Array, bits: int, run: int) -> _Array:
     """Each `run` bytes hold `run` values in their lowest bits, then as many in the next bits."""
     runs = np.ascontiguousarray(data).reshape(len(data), -1, run)
-    planes = [(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    # Each run is made one item, which NumPy copies much faster than its bytes.
+    planes = [((runs >> shift) & (2**bits - 1)).view(f"V{run}") for shift in range(0, 8, bits)]
     return np.stack(planes, axis=2).reshape(len(data), -1).view(np.int8)
 
 

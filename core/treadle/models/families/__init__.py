@@ -28,7 +28,13 @@ class _Family(NamedTuple):
 
 _FAMILIES = {
     "llama": _Family(("llama",), gguf=("llama",)),
-    "mistral": _Family(("mistral",)),
+    "mistral": _Family(
+        ("mistral", "ministral", "ministral3", "mixtral"),
+        gguf=("mistral3",),
+        wrappers=("mistral3",),
+    ),
+    "smollm3": _Family(("smollm3",), gguf=("smollm3",)),
+    "granite": _Family(("granite", "granitemoe"), gguf=("granite", "granitemoe")),
     "qwen2": _Family(("qwen2",), gguf=("qwen2",)),
     "qwen3": _Family(("qwen3", "qwen3_moe"), gguf=("qwen3", "qwen3moe")),
     "qwen3_5": _Family(
@@ -38,6 +44,14 @@ _FAMILIES = {
     ),
     "phi3": _Family(("phi3",), gguf=("phi3",)),
     "gemma": _Family(("gemma2", "gemma3_text"), gguf=("gemma2", "gemma3"), wrappers=("gemma3",)),
+    "gemma4": _Family(
+        ("gemma4_text", "gemma4_unified_text"),
+        gguf=("gemma4",),
+        wrappers=("gemma4", "gemma4_unified"),
+        reads=("per_layer_config",),
+    ),
+    "gpt_oss": _Family(("gpt_oss",), gguf=("gpt-oss",)),
+    "lfm2": _Family(("lfm2", "lfm2_moe"), gguf=("lfm2", "lfm2moe"), wrappers=("lfm2_vl",)),
     "opt": _Family(("opt",)),
     "gpt2": _Family(("gpt2",), gguf=("gpt2",)),
 }

@@ -33,8 +33,10 @@ def lay_out(root: Module, config: Any) -> None:
         else:
             y = _delta_net(layer["linear_attn"], y, config)
             x = layers.add_output(layer["linear_attn"], x, y, "out_proj")
-        block = _experts_block if has_experts(config, index) else layers.mlp_block
-        x = block(layer, x, config)
+        is_sparse = config.model_type == "qwen3_5_moe_text" or (
+            config.model_type == "qwen3_next" and has_experts(config, index)
+        )
+        x = _experts_block(layer, x, config) if is_sparse else layers.mlp_block(layer, x, config)
     layers.head(model, layers.rms_norm(model["norm"], x), config.vocab_size)
 
 
