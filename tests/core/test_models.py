@@ -43,13 +43,18 @@ def test_a_real_model_in_float32(model):
     assert_like_transformers(LLM(model, **EXACT), model, models.PROSE, 24)
 
 
-@pytest.mark.parametrize("tier", backends.tiers())
-def test_the_default_format_is_nearly_lossless(tier):
+@pytest.fixture(scope="module")
+def smol_on_prose():
     folder = find_model(EngineConfig(model=models.SMOL))
     tokens = AutoTokenizer.from_pretrained(folder)(models.PROSE)["input_ids"]
+    return folder, tokens, models.oracle_logprobs(models.load_oracle(models.SMOL), tokens)
+
+
+@pytest.mark.parametrize("tier", backends.tiers())
+def test_the_default_format_is_nearly_lossless(smol_on_prose, tier):
+    folder, tokens, wanted = smol_on_prose
     model = load_model(EngineConfig(model="", cpu_isa=tier), folder)
     got = backends.all_logits(model, tokens).log_softmax(dim=-1)
-    wanted = models.oracle_logprobs(models.load_oracle(folder), tokens)
     assert (wanted.exp() * (wanted - got)).sum(dim=-1).mean() < 0.005
 
 

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.support import families, models
+from tests.support import backends, families, models
 from tests.support.families import FULL, SLIDING, SMALL, TOKENS, assert_matches
 
 # These differ only in the program's numbers or in ops that others have, so one backend is enough.
@@ -31,7 +31,15 @@ def backend(request):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_each_family_on_each_backend(name, backend):
-    assert_matches(families.folder_of(name), families.logprobs_of(name), backend)
+    compiled = True if backend == "cpu_native" else None
+    assert_matches(families.folder_of(name), families.logprobs_of(name), backend, compiled=compiled)
+
+
+def test_mxfp4_is_compiled():
+    (folder, wanted), kernels = families.mxfp4_folder(), backends.kernels("cpu_native", threads=1)
+    got = backends.folder_logprobs(kernels, folder, TOKENS, compiled=True)
+    # Integer kernels round their activations, so this is held to a KL divergence.
+    assert (wanted.exp() * (wanted - got)).sum(dim=-1).mean() < 0.003
 
 
 @pytest.mark.parametrize(("name", "changes"), VARIANTS, ids=[name for name, _ in VARIANTS])

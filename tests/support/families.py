@@ -164,7 +164,7 @@ def from_config(config, kind=transformers.AutoModelForCausalLM):
 def wrapped(name, wrapper):
     """The same text model inside a multimodal one, whose towers are as small as they can be."""
     family, settings = SMALL[name]
-    text = models.small_config(family, **settings)
+    text = models.small_config(family, **settings, pad_token_id=0)
     config = transformers.AutoConfig.for_model(
         wrapper,
         text_config=text.to_dict(),

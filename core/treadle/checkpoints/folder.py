@@ -65,6 +65,12 @@ def read_config(folder: Path) -> Any:
 
 def _typed(settings: dict[str, Any], kind: Any) -> dict[str, Any]:
     """transformers refuses 64.0 for a count and 30 for a float, which JSON does not tell apart."""
+    from transformers import CONFIG_MAPPING  # slow to import
+
+    if kind.__name__ == "AutoConfig":  # a part of a multimodal model, which says itself what it is
+        if settings.get("model_type") not in CONFIG_MAPPING:
+            return settings
+        kind = CONFIG_MAPPING[settings["model_type"]]
     typed = _with_one_rotary(settings)
     for name, value in typed.items():
         field = getattr(kind, "__dataclass_fields__", {}).get(name)
