@@ -23,7 +23,6 @@ BODY = b'{"prompt": "abc"}'
 
 @pytest.fixture
 def start(frontend, monkeypatch):
-    monkeypatch.setattr(scripted, "serve", connections.serve)
     monkeypatch.setattr(connections, "_LOOK_SECONDS", 0.02)
     with contextlib.ExitStack() as stack:
         yield lambda **options: stack.enter_context(scripted.scripted_server(frontend, **options))
