@@ -20,7 +20,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "load_format": ("auto", "safetensors", "pt", "gguf"),
     "dtype": ("auto", "float16", "bfloat16", "float32"),
     "kv_cache_dtype": ("auto", *CACHE_DTYPES),
-    "speculative_method": ("ngram", "off"),
+    "speculative_method": ("auto", "ngram", "draft", "mtp", "off"),
 }
 # ipex-llm's and vLLM's other names for the same things.
 _ALIASES = {
@@ -41,7 +41,13 @@ _NEAREST = {
     },
     "kv_cache_dtype": {r"fp8.*": "int8"},
 }
-_COUNTS = ("max_model_len", "max_num_batched_tokens", "max_num_seqs", "threads")
+_COUNTS = (
+    "max_model_len",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "threads",
+    "num_speculative_tokens",
+)
 _JSON_OBJECTS = ("hf_overrides", "default_chat_template_kwargs", "override_generation_config")
 _MOST_THREADS = 4096
 
@@ -75,7 +81,9 @@ class EngineConfig:
     max_num_batched_tokens: int = 512
     max_num_seqs: int = 128
     threads: int | None = None
-    speculative_method: str = "ngram"
+    speculative_method: str = "auto"
+    speculative_model: str | None = None
+    num_speculative_tokens: int | None = None
 
     def __post_init__(self) -> None:
         for name in CHOICES:
@@ -89,6 +97,8 @@ class EngineConfig:
             value, most = getattr(self, name), _MOST_THREADS if name == "threads" else 2**31 - 1
             if value is not None and not (isinstance(value, int) and 1 <= value <= most):
                 raise TreadleError(f"{flag(name)} must be from 1 to {most}, not {value!r}.")
+        if self.speculative_method == "draft" and not self.speculative_model:
+            raise TreadleError("--speculative-method draft needs a --speculative-model. Give one.")
         if self.kv_cache_memory is not None:
             parse_size(self.kv_cache_memory)
         options = self.backend_options
@@ -99,6 +109,15 @@ class EngineConfig:
         for name in _JSON_OBJECTS:
             object.__setattr__(self, name, json_object(name, getattr(self, name)))
         object.__setattr__(self, "hf_token", _token(self.hf_token))
+
+    @property
+    def draft_config(self) -> "EngineConfig | None":
+        """The settings of the draft model, if there is to be one."""
+        if not self.speculative_model or self.speculative_method not in ("auto", "draft"):
+            return None
+        shared = ("download_dir", "hf_token", "load_in_low_bit", "max_num_batched_tokens")
+        settings = {name: getattr(self, name) for name in (*shared, "gpu_memory_utilization")}
+        return EngineConfig(model=self.speculative_model, speculative_method="off", **settings)
 
     @property
     def cache_dtypes(self) -> tuple[str, ...]:

@@ -15,6 +15,8 @@ from treadle.engine.cache.manager import CacheManager
 from treadle.engine.cache.size import CacheShape
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import Sequence
+from treadle.engine.speculation.budget import DraftBudget
+from treadle.engine.speculation.speculator import Speculator
 from treadle.messages import Job
 
 SIZE, BLOCKS = 6, 8
@@ -27,7 +29,8 @@ class Rig:
 
     def __init__(self, shape, sequences=4, speculate=False, cache_prefixes=True):
         self.shape, self.cache = shape, CacheManager(shape, cache_prefixes)
-        self.scheduler = Scheduler(self.cache, sequences, lambda _: shape.step_tokens, speculate)
+        drafter = Speculator(None, None, 2, DraftBudget(0)) if speculate else None
+        self.scheduler = Scheduler(self.cache, sequences, lambda _: shape.step_tokens, drafter)
         self.slots, self.states, self.open = [{} for _ in shape.blocks], {-1: ()}, []
 
     def add(self, prompt, **settings):

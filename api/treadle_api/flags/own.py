@@ -85,7 +85,8 @@ def _batching() -> list[Flag]:
         _flag("--max-num-batched-tokens", "the most tokens in a step", **_COUNT),
         _flag("--max-num-seqs", "the most requests that run at once; others queue", **_COUNT),
         _flag("--enable-prefix-caching", "on by default", action=BooleanOptionalAction),
-        _flag("--speculative-method", "the output is the same either way", metavar="METHOD"),
+        _flag("--speculative-method", "the output is the same with each", metavar="METHOD"),
+        _flag("--speculative-model", "a small model of the same family, to draft", metavar="MODEL"),
     ]
 
 

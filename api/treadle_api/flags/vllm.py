@@ -12,6 +12,7 @@ from treadle.text.markup.formats import REASONING_PARSERS
 from treadle_api.flags import values
 from treadle_api.flags.flag import JSON_OBJECT, Flag
 from treadle_api.flags.own import own_flags
+from treadle_api.flags.speculation import speculation_flags, translate_speculation
 
 # A name that ends in = takes a value, and one in + several. A switch also has a --no- form.
 _NO_EFFECT = {
@@ -51,10 +52,7 @@ _NO_EFFECT = {
     ),
     "--data-parallel-size keeps each engine to its own cores and memory": "numa-bind",
     "structured output always uses llguidance": "guided-decoding-backend=",
-    "speculation is set by --speculative-method, and never changes the output": (
-        "speculative-config= speculative-model= num-speculative-tokens= ngram-prompt-lookup-max= "
-        "spec-method= spec-model= spec-tokens="
-    ),
+    "prompt lookup chooses its own lengths": "ngram-prompt-lookup-max=",
     "prefixes are matched by their tokens, not by hashes": "prefix-caching-hash-algo=",
     "the cache is sized by --kv-cache-memory": "num-gpu-blocks-override=",
     "only text is served": (
@@ -166,7 +164,6 @@ _SHORT = {
     "optimization-level": "-O",
     "compilation-config": "-cc",
     "attention-config": "-ac",
-    "speculative-config": "-sc",
 }
 _STRUCTURED = "structured-outputs-config"
 _STRUCTURED_NO_EFFECT = {
@@ -192,6 +189,7 @@ def vllm_flags() -> Iterator[Flag]:
         "sse-keep-alive-interval": {"type": values.seconds},
     }.items():
         yield Flag(f"--{name}", dest=name, help=SUPPRESS, **options)
+    yield from speculation_flags()
 
 
 def refuse_if_vllms(argument: str) -> None:
@@ -207,6 +205,7 @@ def refuse_if_vllms(argument: str) -> None:
 
 def translate_vllm_flags(given: dict[str, Any]) -> Iterator[str]:
     """Adds the settings that these stand for, unless they were given. Yields lines for the log."""
+    yield from translate_speculation(given)
     if policy := given.get("scheduling-policy"):
         yield (
             f"--scheduling-policy {policy} has no effect: requests are always served by their "

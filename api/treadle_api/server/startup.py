@@ -6,10 +6,12 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from treadle.config import EngineConfig
+from treadle.errors import TreadleError
 from treadle.text.frontend import Frontend
 from treadle.text.tokenizer import Tokenizer
 from treadle_api.http.service import Service
@@ -43,7 +45,12 @@ async def run_model(service: Service, config: EngineConfig, url: str) -> None:
 def _find_model(config: EngineConfig) -> Path:
     from treadle.models.finding import find_model
 
-    return find_model(config)
+    folder = find_model(config)
+    if draft := config.draft_config:
+        # Fetched here, where no watchdog waits. The engine says what is wrong with it, if anything.
+        with suppress(TreadleError):
+            find_model(draft)
+    return folder
 
 
 def _open_tokenizer(config: EngineConfig, folder: Path) -> Tokenizer:

@@ -1,31 +1,52 @@
 """Lays a step's slices out as the tensors that a backend takes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from treadle.backend import Batch, GroupPages
+from treadle.engine.cache.manager import Allocation
 from treadle.engine.scheduler import Slice
 
 
+class Rows(NamedTuple):
+    """One sequence's tokens in a batch, from the position `first` on."""
+
+    cache: Allocation
+    first: int
+    tokens: Sequence[int]
+    wanted: range  # the positions whose logits are needed
+
+    @property
+    def positions(self) -> range:
+        return range(self.first, self.first + len(self.tokens))
+
+
 def make_batch(slices: Sequence[Slice], block_size: int) -> Batch:
+    def rows_of(part: Slice) -> Rows:
+        own = part.sequence.cache
+        tokens = [*own.tokens[own.computed : own.computed + part.count], *part.draft]
+        return Rows(own, own.computed, tokens, part.wanted)
+
+    return lay_out_batch([rows_of(part) for part in slices], block_size)
+
+
+def lay_out_batch(parts: Sequence[Rows], block_size: int) -> Batch:
     tokens: list[int] = []
     positions: list[int] = []
     logit_rows: list[int] = []
     starts = [0]
-    for part in slices:
-        first = part.sequence.computed
-        logit_rows += [len(tokens) + position - first for position in part.wanted]
-        tokens += part.sequence.tokens[first : first + part.count]
-        tokens += part.draft
-        positions += range(first, part.end)
+    for rows in parts:
+        logit_rows += [len(tokens) + position - rows.first for position in rows.wanted]
+        tokens += rows.tokens
+        positions += rows.positions
         starts.append(len(tokens))
-    example = slices[0].sequence.cache
-    groups = tuple(_pages(slices, group, block_size) for group in range(len(example.tables)))
-    sources, targets = _states(slices) if example.targets else (None, None)
+    example = parts[0].cache
+    groups = tuple(_pages(parts, group, block_size) for group in range(len(example.tables)))
+    sources, targets = _states(parts) if example.targets else (None, None)
     return Batch(
         tokens=to_tensor(tokens),
         positions=to_tensor(positions),
@@ -39,25 +60,25 @@ def make_batch(slices: Sequence[Slice], block_size: int) -> Batch:
     )
 
 
-def _pages(slices: Sequence[Slice], group: int, size: int) -> GroupPages:
-    tables = [part.sequence.cache.tables[group] for part in slices]
+def _pages(parts: Sequence[Rows], group: int, size: int) -> GroupPages:
+    tables = [rows.cache.tables[group] for rows in parts]
     slots = [
         table[position // size] * size + position % size
-        for part, table in zip(slices, tables, strict=True)
-        for position in range(part.sequence.computed, part.end)
+        for rows, table in zip(parts, tables, strict=True)
+        for position in rows.positions
     ]
     width = max(map(len, tables))
     padded = [table + [0] * (width - len(table)) for table in tables]
     return GroupPages(slots=to_tensor(slots), block_tables=to_tensor(padded))
 
 
-def _states(slices: Sequence[Slice]) -> tuple[Tensor, Tensor]:
-    targets = [
-        part.sequence.cache.targets.get(position + 1, -1)
-        for part in slices
-        for position in range(part.sequence.computed, part.end)
+def _states(parts: Sequence[Rows]) -> tuple[Tensor, Tensor]:
+    # A guess goes on from the state after the guess before it, which was never committed.
+    sources = [
+        own.state if first == own.computed else own.targets[first] for own, first, _, _ in parts
     ]
-    return to_tensor([part.sequence.cache.state for part in slices]), to_tensor(targets)
+    targets = [rows.cache.targets.get(at + 1, -1) for rows in parts for at in rows.positions]
+    return to_tensor(sources), to_tensor(targets)
 
 
 def to_tensor(values: list[Any], dtype: type[np.generic] = np.int32) -> Tensor:

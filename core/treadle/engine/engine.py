@@ -15,6 +15,7 @@ from treadle.engine.model import Model, warm_up
 from treadle.engine.sampling import NOT_FINITE, Draw, draw_tokens, take_draws
 from treadle.engine.scheduler import Pacer, Scheduler, Slice
 from treadle.engine.sequence import Sequence
+from treadle.engine.speculation.loading import open_speculator
 from treadle.errors import InvalidRequestError, TreadleError, describe
 from treadle.messages import Job, Stats, Update
 
@@ -33,19 +34,21 @@ class Engine:
         """`announce` is told the jobs about to be worked on, in case the process then dies."""
         self.model = model
         self._announce = announce
-        self._pacer = pacer = Pacer(warm_up(model))
+        seconds_per_token = warm_up(model)
+        self._pacer = pacer = Pacer(seconds_per_token)
         self._grammars: Grammars | None = None
         self._sequences: dict[int, Sequence] = {}
         self._compiling: dict[int, Constraint] = {}
         self._batches: deque[list[Slice]] = deque()  # what is left of the scheduler's last plan
         self._failures: list[Update] = []
         most_tokens = config.max_num_batched_tokens
+        cache = CacheManager(model.cache_shape, config.enable_prefix_caching)
+        self.speculator = open_speculator(model, config, cache, seconds_per_token)
         self.scheduler = Scheduler(
-            CacheManager(model.cache_shape, config.enable_prefix_caching),
+            cache,
             max_sequences=min(config.max_num_seqs, most_tokens),
             budget=lambda streams: min(most_tokens, pacer.budget(streams)),
-            # Elsewhere a draft in the batch could change the output.
-            speculate=config.speculative_method == "ngram" and model.device.batch_invariant,
+            drafter=self.speculator,
         )
 
     @property
@@ -147,7 +150,13 @@ class Engine:
         batch = make_batch(slices, model.kernels.cache.block_size)
         start = time.perf_counter()
         logits = model.step(batch)
-        self._pacer.record(batch.tokens.shape[0], time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        self._pacer.record(batch.tokens.shape[0], seconds)
+        if self.speculator:
+            is_decode = all(part.count == 1 for part in slices)
+            self.speculator.budget.record_step(
+                seconds, is_decode, sum(len(p.draft) for p in slices)
+            )
         self.scheduler.stats.steps += 1
         return draw_tokens(slices, logits, model.kernels.sampler)
 
@@ -170,8 +179,8 @@ class Engine:
             self._fail(sequence.job.id, describe(error), isinstance(error, InvalidRequestError))
             return None
         accepted = max(0, len(update.tokens) - 1)
-        if part.draft:
-            sequence.drafter.record(len(part.draft), accepted)
+        if part.draft and self.speculator:
+            self.speculator.record(sequence, len(part.draft), accepted)
             stats.drafts += 1
             stats.draft_tokens += len(part.draft)
             stats.accepted_tokens += accepted

@@ -47,6 +47,9 @@ class Model:
     backend: str
     weight_format: str
     cache_dtype: str
+    folder: Path
+    spare_memory: int  # what its weights and its cache leave
+    prediction_step: Step | None = None  # its own head's guess at the token after next
 
     @property
     def blocks(self) -> int:
@@ -54,32 +57,64 @@ class Model:
         return self.cache_shape.blocks[0]
 
 
+class _Source:
+    """A checkpoint and its program, before any weight is read."""
+
+    def __init__(self, config: EngineConfig, folder: Path) -> None:
+        self.folder, self.checkpoint = folder, open_checkpoint(folder, config.load_format)
+        layout = read_layout(folder, self.checkpoint.names, config.max_model_len)
+        warn_of_unused(self.checkpoint, layout)
+        self.layout = separate_unlike_parts(self.checkpoint, layout, config.load_in_low_bit)
+        self.sizes = lru_cache(partial(bytes_by_format, self.checkpoint, self.layout.weights))
+        self.formats = tuple(self.sizes(config.load_in_low_bit))
+
+
 def load_model(config: EngineConfig, folder: Path, memory: int | None = None) -> Model:
     """`memory` is this engine's share, where several divide the machine."""
-    checkpoint = open_checkpoint(folder, config.load_format)
-    layout = read_layout(folder, checkpoint.names, config.max_model_len)
-    warn_of_unused(checkpoint, layout)
-    layout = separate_unlike_parts(checkpoint, layout, config.load_in_low_bit)
-    stored_sizes = lru_cache(partial(bytes_by_format, checkpoint, layout.weights))
+    source = _Source(config, folder)
     threads, why_threads = (
         (config.threads, "set by --threads") if config.threads else choose_threads()
     )
     plugins = load_plugins(config.backend, config.backend_options)
-    ops = {type(op) for op in layout.program.ops}
-    formats = tuple(stored_sizes(config.load_in_low_bit))
-    choice, kernels = start_backend(config, plugins, threads, formats=formats, ops=ops)
-    device = choice.device
+    ops = {type(op) for op in source.layout.program.ops}
+    choice, kernels = start_backend(config, plugins, threads, formats=source.formats, ops=ops)
+    name, device = choice.plugin.name, choice.device
     if memory is not None:
         device = replace(device, memory=min(memory, device.memory))
+    _log.info("Backend: %s on %s, tier %s (%s)", name, device.name, device.tier, choice.reason)
+    _log.info("Threads: %d (%s)", threads, why_threads)
+    return _place(config, source, name, device, kernels, choice.cache_dtype)
 
-    executable = Executable(kernels, layout, choice.cache_dtype, config.max_model_len)
+
+def load_beside(model: Model, config: EngineConfig, folder: Path) -> Model:
+    """Another model on the same open backend, in the memory that the first one leaves."""
+    source, device = _Source(config, folder), replace(model.device, memory=model.spare_memory)
+    for format in source.formats:
+        if loaded_format(format, device) not in device.formats:
+            raise TreadleError(
+                f"{config.model} has weights in {format}, which the {model.backend} backend lacks. "
+                "Use another file of it."
+            )
+    return _place(config, source, model.backend, device, model.kernels, model.cache_dtype)
+
+
+def _place(
+    config: EngineConfig,
+    source: _Source,
+    backend: str,
+    device: Device,
+    kernels: Kernels,
+    cache_dtype: str,
+) -> Model:
+    checkpoint, layout = source.checkpoint, source.layout
+    executable = Executable(kernels, layout, cache_dtype, config.max_model_len)
     kernels = executable.kernels
 
     def sizes_as(asked: str) -> dict[str, int]:
-        return _as_loaded(stored_sizes(asked), device)
+        return _as_loaded(source.sizes(asked), device)
 
     sizes = sizes_as(config.load_in_low_bit)
-    for format in set(formats) - sizes.keys():
+    for format in set(source.formats) - sizes.keys():
         _log.warning(
             "This device lacks %s, so those weights are widened, and take more memory.", format
         )
@@ -94,16 +129,13 @@ def load_model(config: EngineConfig, folder: Path, memory: int | None = None) ->
     )
     plan = plan_cache(config, layout.context, device.memory, size, costs, on_card)
 
-    name = choice.plugin.name
-    _log.info("Backend: %s on %s, tier %s (%s)", name, device.name, device.tier, choice.reason)
-    _log.info("Threads: %d (%s)", threads, why_threads)
     _log.info(
         "Weights: %s, %s of the %s of free memory",
         *(weight_format, format_size(size), format_size(device.memory)),
     )
     _log.info(
         "KV cache: %s, %s for %s (%s)",
-        *(choice.cache_dtype, format_size(plan.size), _contents(plan.shape), plan.reason),
+        *(cache_dtype, format_size(plan.size), _contents(plan.shape), plan.reason),
     )
 
     weights = load_weights(checkpoint, layout.weights, config.load_in_low_bit, kernels.weights)
@@ -118,9 +150,11 @@ def load_model(config: EngineConfig, folder: Path, memory: int | None = None) ->
         caches=caches,
         cache_shape=plan.shape,
         limits=Limits(plan.context, layout.vocab_size),
-        backend=name,
+        backend=backend,
+        folder=source.folder,
+        spare_memory=device.memory - size - plan.size,
         weight_format=weight_format,
-        cache_dtype=choice.cache_dtype,
+        cache_dtype=cache_dtype,
     )
 
 
@@ -158,7 +192,7 @@ def _try_batch(model: Model, tokens: int) -> None:
     cache_ops = model.kernels.cache
     prompt = [token % model.limits.vocab_size for token in range(tokens)]
     sequence = Sequence(Job(id=0, prompt=prompt, max_tokens=1, temperature=1, top_p=0.9))
-    scheduler = Scheduler(CacheManager(model.cache_shape), 1, lambda _: tokens, speculate=False)
+    scheduler = Scheduler(CacheManager(model.cache_shape), 1, lambda _: tokens)
     scheduler.add(sequence)
     slices = scheduler.schedule().slices
     try:

@@ -77,6 +77,12 @@ def draw_masked(row: Row, job: Job, position: int, sampler: Sampler) -> int:
     return int(sampler(torch.from_numpy(row[None]), draws).item())
 
 
+def draw_guesses(logits: Tensor, places: list[tuple[Job, int]], sampler: Sampler) -> list[int]:
+    """With each job's own random number for that position, so that guesses agree when sampled."""
+    draws = _draws([(job, position, job.temperature) for job, position in places])
+    return sampler(logits, draws).tolist()
+
+
 def uniform(seed: int, position: int) -> float:
     """A draw depends on nothing else, so batching, pre-emption and drafts cannot change it."""
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()

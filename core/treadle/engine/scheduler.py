@@ -5,10 +5,11 @@ from bisect import insort_left, insort_right
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from treadle.engine.cache.manager import CacheManager, Copy
 from treadle.engine.sequence import Sequence
-from treadle.engine.speculation import MOST_ROWS
+from treadle.engine.speculation.lookup import MOST_ROWS
 from treadle.messages import Stats
 
 # Each scored prompt token needs a whole row of logits.
@@ -46,9 +47,20 @@ class Plan:
     slices: list[Slice] = field(default_factory=list)
 
 
+class Drafter(Protocol):
+    def propose(self, limits: dict[Sequence, int], streams: int) -> dict[Sequence, list[int]]:
+        """A draft for each sequence, of at most that many tokens. `streams` share the step."""
+
+    def release(self, sequence: Sequence) -> None: ...
+
+
 class Scheduler:
     def __init__(
-        self, cache: CacheManager, max_sequences: int, budget: Callable[[int], int], speculate: bool
+        self,
+        cache: CacheManager,
+        max_sequences: int,
+        budget: Callable[[int], int],
+        drafter: Drafter | None = None,
     ) -> None:
         """`budget` gives a step's tokens from the number of sequences that are decoding."""
         self.cache = cache
@@ -57,7 +69,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self._max_sequences = max_sequences
         self._budget = budget
-        self._speculate = speculate
+        self._drafter = drafter
         self.stats = Stats()
 
     def add(self, sequence: Sequence) -> None:
@@ -67,6 +79,8 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence.is_running else self.waiting).remove(sequence)
         self.cache.release(sequence.cache)
+        if self._drafter:
+            self._drafter.release(sequence)
 
     def schedule(self) -> Plan:
         plan = Plan()
@@ -76,8 +90,8 @@ class Scheduler:
         spare = self._budget(len(plan.slices)) - len(plan.slices)
         if reading := [sequence for sequence in self.running if not sequence.is_decoding]:
             plan.slices += _share_out(reading, spare)
-        elif self._speculate:
-            self._add_drafts(plan.slices, min(spare, MOST_ROWS - len(plan.slices)))
+        elif self._drafter and plan.slices:
+            self._add_drafts(self._drafter, plan.slices, min(spare, MOST_ROWS - len(plan.slices)))
         for part in plan.slices:
             self.cache.begin_step(part.sequence.cache, part.count, len(part.draft))
         return plan
@@ -112,14 +126,17 @@ class Scheduler:
             self.stats.prefix_queries += len(sequence.tokens)
             self.stats.prefix_hits += sequence.computed
 
-    def _add_drafts(self, slices: list[Slice], spare: int) -> None:
+    def _add_drafts(self, drafter: Drafter, slices: list[Slice], spare: int) -> None:
+        limits = {
+            s: most
+            for s in (part.sequence for part in slices)
+            if (most := min(spare // len(slices), s.job.max_tokens - s.generated - 1)) > 0
+        }
+        drafts = drafter.propose(limits, len(slices)) if limits else {}
         for part in slices:
-            sequence = part.sequence
-            most = min(spare // len(slices), sequence.job.max_tokens - sequence.generated - 1)
-            if most > 0:
-                draft = sequence.drafter.propose(sequence.tokens, most)
-                if draft and self.cache.reserve(sequence.cache, len(draft)):
-                    part.draft = draft
+            draft = drafts.get(part.sequence)
+            if draft and self.cache.reserve(part.sequence.cache, len(draft)):
+                part.draft = draft
 
 
 def _priority(sequence: Sequence) -> int:

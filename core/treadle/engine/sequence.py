@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from treadle.engine.cache.manager import Allocation
 from treadle.engine.grammar import Constraint
-from treadle.engine.speculation import Drafter
 from treadle.messages import FinishReason, Job, Score
 
 
@@ -17,7 +16,6 @@ class Sequence:
         self.tokens = array("i", job.prompt + job.generated)
         self.cache = Allocation(self.tokens, len(job.prompt))
         self.prompt_scores: list[Score] = []
-        self.drafter = Drafter()
         self.constraint: Constraint | None = None
         self.is_complete = False  # its grammar allows nothing more
         self.scheduled_at = 0.0

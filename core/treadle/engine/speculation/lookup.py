@@ -8,7 +8,7 @@ _MATCH_LENGTHS = (16, 12, 8, 6, 5, 4, 3, 2)
 _MOST_DOUBT = 6
 
 
-class Drafter:
+class PromptLookup:
     """The longer the match, the longer the draft. Refusals raise the bar, and hits lower it."""
 
     def __init__(self) -> None:

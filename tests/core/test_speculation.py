@@ -1,0 +1,128 @@
+"""A model that guesses makes decoding take fewer steps, and never changes a token or a logprob."""
+
+import shutil
+
+import pytest
+import tokenizers
+
+from tests.support import families, models
+from tests.support.engines import alone, job_of, model_of, run, start
+from treadle import LLM, SamplingParams, TreadleError
+from treadle.engine.speculation.budget import DraftBudget
+from treadle_api.cli import parse
+from treadle_api.flags.reading import understand
+
+
+@pytest.fixture(autouse=True)
+def _guesses_are_always_worthwhile(monkeypatch, request):
+    """Tiny models take no time to speak of, so the clock would decide at random."""
+    if "budget" not in request.node.name:
+        monkeypatch.setattr(DraftBudget, "has_credit", True)
+        for name in ("is_worth_checking", "is_worth_guessing"):
+            monkeypatch.setattr(DraftBudget, name, lambda _, chance, streams: chance > 0.2)
+
+
+def jobs():
+    stem = models.random_tokens(150)
+    return [
+        job_of(stem, 0, 60),
+        job_of(stem[:100], 1, 60, temperature=0.8, seed=3, top_p=0.9),
+        job_of([5], 2, 60, temperature=1, frequency_penalty=0.3),
+    ]
+
+
+def drafting(model, folder, **settings):
+    settings |= {"speculative_method": "draft", "speculative_model": str(folder)}
+    return start(model, load_in_low_bit="sym_int8", **settings)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_5", "gpt_oss"])
+def test_a_draft_model_that_mostly_agrees_saves_steps(qwen, name):
+    folder = qwen if name == "qwen2" else families.folder_of(name)
+    model = model_of(folder, "fp32")  # and the draft is the same model in 8 bits
+    wanted, engine = [alone(model, job) for job in jobs()], drafting(model, folder)
+    assert run(engine, jobs(), [0, 70, 140]) == wanted
+    assert engine.stats.accepted_tokens > 60
+    assert run(engine, jobs()) == wanted  # together, and from both models' prefix caches
+    assert engine.speculator.guesser.cache.share_used == 0
+
+
+def test_drafts_that_are_refused_stop_but_for_a_try_now_and_then(qwen):
+    model, job = model_of(qwen), job_of(models.random_tokens(9), max_tokens=300, temperature=1)
+    wanted, engine = alone(model, job), drafting(model, families.folder_of("qwen3_moe"))
+    assert run(engine, [job]) == [wanted]
+    assert 5 < engine.stats.draft_tokens < 75
+
+
+def test_the_length_of_a_draft_can_be_capped(qwen):
+    engine = drafting(model_of(qwen), qwen, num_speculative_tokens=2)
+    run(engine, [job_of(models.random_tokens(9), max_tokens=40, temperature=1)])
+    assert engine.stats.drafts < engine.stats.draft_tokens <= 2 * engine.stats.drafts
+
+
+def test_a_draft_model_that_fails_fails_no_request(qwen, caplog):
+    model, job = model_of(qwen), jobs()[0]
+    wanted, engine = alone(model, job), drafting(model, qwen)
+    engine.speculator.guesser.run = lambda rows: 1 / 0
+    assert run(engine, [job]) == [wanted]
+    assert "no longer used" in caplog.text
+
+
+def test_another_vocabulary_is_refused_by_name_but_stops_no_old_command_line(
+    qwen, tmp_path, caplog
+):
+    other = shutil.copytree(qwen, tmp_path / "other")
+    tokenizer = tokenizers.Tokenizer.from_file(str(other / "tokenizer.json"))
+    tokenizer.add_tokens([f"word{i}" for i in range(40)])
+    tokenizer.save(str(other / "tokenizer.json"))
+    with pytest.raises(TreadleError, match=f"{other} has another vocabulary"):
+        LLM(qwen, speculative_method="draft", speculative_model=str(other))
+    llm = LLM(qwen, speculative_model=str(other))
+    assert "The draft model is not used" in caplog.text
+    assert len(llm.generate([1], SamplingParams(max_tokens=3, ignore_eos=True))[0].token_ids) == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted", "note"),
+    [
+        ("--speculative-method draft --speculative-model d", ("draft", "d", None), None),
+        ('--speculative-config {"model":"d","num_speculative_tokens":3}', ("auto", "d", 3), None),
+        ("-sc.method draft_model -sc.model d", ("auto", "d", None), None),
+        ("--speculative-model d --num-speculative-tokens 5", ("auto", "d", 5), None),
+        ("--speculative-model [ngram]", ("ngram", None, None), None),
+        ('--speculative-config {"method":"qwen3_next_mtp"}', ("auto", None, None), None),
+        ('--speculative-config {"method":"eagle","model":"d"}', ("auto", None, None), "'eagle'"),
+        ("--speculative-config {broken", ("auto", None, None), "not a JSON object"),
+        ("--num-speculative-tokens many", ("auto", None, None), "num_speculative_tokens"),
+        ("--speculative-method off --speculative-model d", ("off", "d", None), "method is off"),
+    ],
+)
+def test_vllms_flags_are_honoured_or_noted(flags, wanted, note):
+    config, _, notes = understand(parse(["serve", "m", *flags.split()])[0], {})
+    got = config.speculative_method, config.speculative_model, config.num_speculative_tokens
+    assert got == wanted
+    assert [note in line for line in notes] == [True] * bool(note)
+
+
+def seconds_with(chance, step=0.05, guess=0.005, tokens=2000):
+    """Decoding by the budget's rules, where every guess is made at this chance and then refused."""
+    budget, seconds = DraftBudget(0.005), 0.0
+    for _ in range(tokens):
+        drafted = int(budget.has_credit and budget.is_worth_guessing(chance, 1))
+        if drafted:
+            budget.record_guess(guess, is_catching_up=False)
+        budget.record_step(own := step + 0.0025 * drafted, True, drafted)
+        seconds += own + guess * drafted
+    return seconds / (tokens * step)
+
+
+def test_the_budget_bounds_what_refused_guesses_cost():
+    assert 1.005 < seconds_with(chance=0.9) < 1.02
+    assert seconds_with(chance=0.1) < 1.001
+
+
+def test_the_budget_finds_guesses_worth_less_to_many_streams():
+    budget = DraftBudget(0.01)
+    budget.record_step(0.05, is_decode=True, drafted=0)
+    budget.record_guess(0.005, is_catching_up=False)
+    assert [budget.is_worth_guessing(0.4, streams) for streams in (1, 4)] == [True, False]
