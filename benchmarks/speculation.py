@@ -1,8 +1,8 @@
-"""Decode speed with and without prompt-lookup speculation, on a real model."""
+"""Decode speed with and without speculation, on a real model."""
 
 import argparse
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pydoc_data.topics import topics
 
 from benchmarks.models import REAL_MODELS
@@ -33,6 +33,8 @@ _TASKS = {
     "repeat a passage": (f"Repeat this text exactly, word for word:\n\n{_PASSAGE}", 0),
     "edit a function": (f"Rename `result` to `totals` in this function:\n\n```\n{_CODE}```", 0),
     "explain, greedy": ("Explain why the sky is blue, and why sunsets are red.", 0),
+    "give advice, greedy": ("How should I prepare for my first job interview?", 0),
+    "write code, greedy": ("Write a Python class for a bank account, with deposits and checks.", 0),
     "write a story, sampled": ("Write a short story about a lighthouse keeper.", 0.8),
 }
 
@@ -68,21 +70,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=REAL_MODELS["smollm2-360m"])
     parser.add_argument("--format", choices=FORMATS, default=EngineConfig.load_in_low_bit)
+    parser.add_argument("--draft", metavar="MODEL", help="without one, prompt lookup drafts")
+    parser.add_argument("--tokens", type=int, default=200, help="the most in a reply")
     parser.add_argument("--seeds", type=int, default=4, help="for the sampled task")
     args = parser.parse_args()
     source = EngineConfig(model=args.model)
     folder, engines = find_model(source), []
-    for method in ("off", "ngram"):
-        config = EngineConfig(model="", load_in_low_bit=args.format, speculative_method=method)
+    methods = "off", "draft" if args.draft else "ngram"
+    for method in methods:
+        config = replace(
+            source, load_in_low_bit=args.format, speculative_method=method, speculative_model=args.draft
+        )
         engines.append(Engine(load_model(config, folder), config))
     frontend = Frontend(folder, open_tokenizer(source, folder), engines[0].model.limits)
 
-    print("| Task | `off` | `ngram` | Ratio |\n| --- | --- | --- | --- |")
+    print(f"| Task | `off` | `{methods[1]}` | Ratio |\n| --- | --- | --- | --- |")
     for task, (text, temperature) in _TASKS.items():
         prompt = frontend.tokenizer.encode_chat([{"role": "user", "content": text}])
         runs = [_Run(engine) for engine in engines]
         for seed in range(args.seeds if temperature else 1):
-            params = SamplingParams(temperature=temperature, seed=seed, max_tokens=200)
+            params = SamplingParams(temperature=temperature, seed=seed, max_tokens=args.tokens)
             _race(runs, frontend.prepare(prompt, params, is_chat=True)[0].job)
         off, on = (run.decoded / run.seconds for run in runs)
         print(f"| {task} | {off:.1f} | {on:.1f} | {on / off:.2f} |", flush=True)

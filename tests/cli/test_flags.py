@@ -42,7 +42,7 @@ def test_every_setting_has_a_flag_and_every_flag_a_setting():
     fields = {f.name for kind in (EngineConfig, ServerSettings) for f in dataclasses.fields(kind)}
     dests = {flag.dest for group in own_flags().values() for flag in group}
     assert dests - fields == {"model_flag", "config", "backend_option"}
-    assert fields - dests == {"model", "backend_options"}
+    assert fields - dests == {"model", "backend_options", "num_speculative_tokens"}  # vLLM's flags set that
 
 
 def test_every_flag_is_in_the_manual():
@@ -286,7 +286,7 @@ def test_a_current_vllm_start_script_keeps_its_meaning():
         """--structured-outputs-config '{"backend": "xgrammar", "reasoning_parser": "qwen3"}'"""
     )
     assert config == EngineConfig(
-        model="m", gpu_memory_utilization=0.5, override_generation_config={"max_new_tokens": 2000}
+        model="m", gpu_memory_utilization=0.5, override_generation_config={"max_new_tokens": 2000}, speculative_method="ngram"
     )
     assert settings == ServerSettings(
         served_model_names=("m",),
@@ -296,7 +296,7 @@ def test_a_current_vllm_start_script_keeps_its_meaning():
         keep_alive_interval=3,
         reasoning_parser="qwen3",
     )
-    assert len(notes) == 6
+    assert len(notes) == 5
 
 
 def test_the_two_flags_for_the_caches_size_have_the_units_that_their_help_gives():
