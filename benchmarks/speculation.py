@@ -79,7 +79,10 @@ def main() -> None:
     methods = "off", "draft" if args.draft else "ngram"
     for method in methods:
         config = replace(
-            source, load_in_low_bit=args.format, speculative_method=method, speculative_model=args.draft
+            source,
+            load_in_low_bit=args.format,
+            speculative_method=method,
+            speculative_model=args.draft,
         )
         engines.append(Engine(load_model(config, folder), config))
     frontend = Frontend(folder, open_tokenizer(source, folder), engines[0].model.limits)

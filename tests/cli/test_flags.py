@@ -42,7 +42,11 @@ def test_every_setting_has_a_flag_and_every_flag_a_setting():
     fields = {f.name for kind in (EngineConfig, ServerSettings) for f in dataclasses.fields(kind)}
     dests = {flag.dest for group in own_flags().values() for flag in group}
     assert dests - fields == {"model_flag", "config", "backend_option"}
-    assert fields - dests == {"model", "backend_options", "num_speculative_tokens"}  # vLLM's flags set that
+    assert fields - dests == {
+        "model",
+        "backend_options",
+        "num_speculative_tokens",
+    }  # vLLM's flags set that
 
 
 def test_every_flag_is_in_the_manual():
@@ -286,7 +290,10 @@ def test_a_current_vllm_start_script_keeps_its_meaning():
         """--structured-outputs-config '{"backend": "xgrammar", "reasoning_parser": "qwen3"}'"""
     )
     assert config == EngineConfig(
-        model="m", gpu_memory_utilization=0.5, override_generation_config={"max_new_tokens": 2000}, speculative_method="ngram"
+        model="m",
+        gpu_memory_utilization=0.5,
+        override_generation_config={"max_new_tokens": 2000},
+        speculative_method="ngram",
     )
     assert settings == ServerSettings(
         served_model_names=("m",),

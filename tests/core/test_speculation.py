@@ -1,14 +1,21 @@
 """A model that guesses makes decoding take fewer steps, and never changes a token or a logprob."""
 
+import copy
 import shutil
+from dataclasses import replace
 
 import pytest
+import safetensors.torch
 import tokenizers
+import torch
 
 from tests.support import families, models
 from tests.support.engines import alone, job_of, model_of, run, start
 from treadle import LLM, SamplingParams, TreadleError
+from treadle.config import EngineConfig
+from treadle.engine.model import load_model
 from treadle.engine.speculation.budget import DraftBudget
+from treadle.quantization.convert import save_quantized
 from treadle_api.cli import parse
 from treadle_api.flags.reading import understand
 
@@ -126,3 +133,88 @@ def test_the_budget_finds_guesses_worth_less_to_many_streams():
     budget.record_step(0.05, is_decode=True, drafted=0)
     budget.record_guess(0.005, is_catching_up=False)
     assert [budget.is_worth_guessing(0.4, streams) for streams in (1, 4)] == [True, False]
+
+
+def with_head(name, folder, agrees):
+    """A checkpoint with a prediction head, laid out as Qwen publishes it.
+
+    In one that agrees, no layer of either adds anything but its MLP's small part, so that the next
+    token follows mostly from the last, and the head passes that token's embedding through.
+    """
+    model = families.random_model(name, tie_word_embeddings=False)
+    tensors, width = model.state_dict(), model.config.hidden_size
+    layer = "model.layers.1."  # which has attention
+    head = {
+        k.replace(layer, "mtp.layers.0."): v.roll(1, 0) for k, v in tensors.items() if layer in k
+    }
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        head[f"mtp.{norm}.weight"] = torch.randn(width) / 4
+    head["mtp.fc.weight"] = torch.randn(width, 2 * width) / 10
+    tensors |= head
+    if agrees:
+        for key in tensors:
+            if key.endswith(("o_proj.weight", "out_proj.weight")) or "down_proj" in key:
+                tensors[key] = tensors[key] / 3000
+        tensors["mtp.fc.weight"] = torch.eye(width, 2 * width)
+        tensors["mtp.pre_fc_norm_embedding.weight"] = torch.zeros(width)
+        tensors["mtp.norm.weight"] = tensors["model.norm.weight"].clone()
+    families.save(model, folder)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    return model, tensors
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+def test_a_prediction_head_is_used_by_default_and_changes_nothing(name, tmp_path):
+    with_head(name, tmp_path / "model", agrees=True)
+    config = EngineConfig(model=str(tmp_path / "model"), max_num_seqs=4, threads=1)
+    plain = load_model(replace(config, speculative_method="ngram"), tmp_path / "model")
+    assert plain.prediction_step is None
+    wanted = [alone(plain, job) for job in jobs()]
+    save_quantized(config, tmp_path / "saved")
+    for folder in ("model", "saved"):
+        engine = start(load_model(config, tmp_path / folder), max_num_batched_tokens=40)
+        assert run(engine, jobs(), [0, 1, 90]) == wanted
+        assert engine.stats.accepted_tokens > 90
+
+
+def test_the_heads_guesses_are_those_of_its_definition(tmp_path):
+    """transformers drops the head, so its own decoder layer is given the head's weights."""
+    oracle, tensors = with_head("qwen3_5", tmp_path, agrees=False)
+    head = {k.removeprefix("mtp."): v for k, v in tensors.items() if k.startswith("mtp.")}
+    layer = copy.deepcopy(oracle.model.layers[1])
+    layer.load_state_dict({k[9:]: v for k, v in head.items() if k.startswith("layers.0.")})
+
+    def normed(x, name):
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], 1 + head[f"{name}.weight"], 1e-6)
+
+    @torch.no_grad()
+    def guess(tokens, earlier):
+        embedded = normed(oracle.model.embed_tokens(torch.tensor(tokens)), "pre_fc_norm_embedding")
+        x = torch.cat([embedded, normed(earlier, "pre_fc_norm_hidden")], 1) @ head["fc.weight"].T
+        rope = oracle.model.rotary_emb(x, torch.arange(len(tokens)).expand(3, 1, -1))
+        mask = torch.full((1, 1, len(tokens), len(tokens)), -torch.inf).triu(1)
+        hidden = normed(layer(x[None], rope, attention_mask=mask)[0, -1:], "norm")
+        return oracle.lm_head(hidden)[0], torch.cat([earlier, hidden])
+
+    settings = {"load_in_low_bit": "fp32", "kv_cache_dtype": "float32", "max_num_seqs": 1}
+    model, calls = load_model(EngineConfig(model="", threads=1, **settings), tmp_path), []
+
+    def watched(batch):
+        calls.append((batch.tokens.item(), model.prediction_step(batch).clone()))
+        return calls[-1][1]
+
+    engine, tokens = start(replace(model, prediction_step=watched)), models.random_tokens(45)
+    engine.add(job_of(tokens, max_tokens=9))
+    engine.step(), engine.step()
+    assert len(calls) >= 2
+    with torch.no_grad():
+        hidden = oracle.model(torch.tensor([tokens])).last_hidden_state[0]
+    earlier = torch.cat([torch.zeros_like(hidden[:1]), hidden])
+    for token, logits in calls:
+        wanted, earlier = guess(tokens := [*tokens, token], earlier)
+        torch.testing.assert_close(logits[0], wanted, rtol=0, atol=1e-3)
+
+
+def test_mtp_is_refused_for_a_checkpoint_without_a_head():
+    with pytest.raises(TreadleError, match="no prediction head"):
+        LLM(families.folder_of("qwen3_5"), speculative_method="mtp")

@@ -60,9 +60,9 @@ class Model:
 class _Source:
     """A checkpoint and its program, before any weight is read."""
 
-    def __init__(self, config: EngineConfig, folder: Path) -> None:
+    def __init__(self, config: EngineConfig, folder: Path, predicts: bool = False) -> None:
         self.folder, self.checkpoint = folder, open_checkpoint(folder, config.load_format)
-        layout = read_layout(folder, self.checkpoint.names, config.max_model_len)
+        layout = read_layout(folder, self.checkpoint.names, config.max_model_len, predicts)
         warn_of_unused(self.checkpoint, layout)
         self.layout = separate_unlike_parts(self.checkpoint, layout, config.load_in_low_bit)
         self.sizes = lru_cache(partial(bytes_by_format, self.checkpoint, self.layout.weights))
@@ -71,7 +71,7 @@ class _Source:
 
 def load_model(config: EngineConfig, folder: Path, memory: int | None = None) -> Model:
     """`memory` is this engine's share, where several divide the machine."""
-    source = _Source(config, folder)
+    source = _with_prediction_head(config, folder) or _Source(config, folder)
     threads, why_threads = (
         (config.threads, "set by --threads") if config.threads else choose_threads()
     )
@@ -79,11 +79,33 @@ def load_model(config: EngineConfig, folder: Path, memory: int | None = None) ->
     ops = {type(op) for op in source.layout.program.ops}
     choice, kernels = start_backend(config, plugins, threads, formats=source.formats, ops=ops)
     name, device = choice.plugin.name, choice.device
+    if source.layout.prediction and not device.batch_invariant:  # where nothing is ever drafted
+        source = _Source(config, folder)
     if memory is not None:
         device = replace(device, memory=min(memory, device.memory))
     _log.info("Backend: %s on %s, tier %s (%s)", name, device.name, device.tier, choice.reason)
     _log.info("Threads: %d (%s)", threads, why_threads)
     return _place(config, source, name, device, kernels, choice.cache_dtype)
+
+
+def _with_prediction_head(config: EngineConfig, folder: Path) -> _Source | None:
+    """The source with its head, if the settings take one. Only `mtp` insists that it has one."""
+    method = config.speculative_method
+    if method not in ("auto", "mtp") or config.draft_config:
+        return None
+    try:
+        source = _Source(config, folder, predicts=True)
+    except TreadleError as error:
+        if method == "mtp":
+            raise
+        source = _Source(config, folder)  # this raises, unless the fault was in the head alone
+        _log.warning("The model's prediction head is not used. %s", error)
+    if method == "mtp" and not source.layout.prediction:
+        raise TreadleError(
+            "--speculative-method is mtp, and this checkpoint has no prediction head that Treadle "
+            "knows. Leave the flag out, or use a Qwen3.5 checkpoint that kept its head."
+        )
+    return source
 
 
 def load_beside(model: Model, config: EngineConfig, folder: Path) -> Model:
@@ -152,6 +174,7 @@ def _place(
         limits=Limits(plan.context, layout.vocab_size),
         backend=backend,
         folder=source.folder,
+        prediction_step=executable.prediction_step(weights, caches),
         spare_memory=device.memory - size - plan.size,
         weight_format=weight_format,
         cache_dtype=cache_dtype,

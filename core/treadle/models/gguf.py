@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -59,12 +60,15 @@ def extract_metadata(path: Path, with_tokenizer: bool) -> Path:
 def open_gguf(folder: Path) -> Checkpoint:
     """`folder` is what `extract_metadata` returned."""
     header = read_header(Path(os.fsdecode((folder / GGUF_POINTER).read_bytes())))
-    family, (layout, config) = _family(header), lay_out(folder, ())
+    family, (layout, config) = _family(header), lay_out(folder, (), predicts=True)
     names, views = TensorNames(header, family.aliases), dict[str, View]()
     for weight in layout.weights.values():
         for name, shape in weight.parts.items():
-            if view := names.find(name, shape[0], layout.views.get(name, ())):
-                views[name] = family.restore(config, name, view)
+            theirs = family.rename(config, name)
+            places = layout.views.get(name, ())
+            renamed = [replace(view, source=family.rename(config, view.source)) for view in places]
+            if view := names.find(theirs, shape[0], renamed):
+                views[name] = family.restore(config, theirs, view)
     used = [*views.values(), *(names.find(name, 0, ()) for name in layout.spare)]
     names.check_all_used({view.source for view in used if view})
     return Views(GgufWeights(header), views, kept=())

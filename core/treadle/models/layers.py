@@ -189,12 +189,14 @@ def attention_layers(
     return list(zip(model.layers(len(kinds)), map(heads.__getitem__, kinds), strict=True))
 
 
-def write_cache(attention: Module, keys: str, values: str, heads: Heads) -> int:
-    """Returns the layer of the KV cache that now holds them."""
+def write_cache(
+    attention: Module, keys: str, values: str, heads: Heads, layer: int | None = None
+) -> int:
+    """Returns the layer of the KV cache that now holds them, which by default is a new one."""
     if heads.norms:
         keys = rms_norm(attention[heads.norms[1]], keys, heads.size)
     keys = attention(heads.rotary, keys) if heads.rotary else keys
-    layer = attention.cache_layer(heads.kv_count, heads.size)
+    layer = attention.cache_layer(heads.kv_count, heads.size) if layer is None else layer
     attention.write(CacheWrite(layer=layer), keys, values)
     return layer
 

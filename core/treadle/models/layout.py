@@ -46,6 +46,8 @@ class ModelLayout:
     state_size: int = 0  # the floats that the recurrent ops keep for one sequence
     # For the parts of weights that a checkpoint may hold inside other tensors: where to look.
     views: dict[str, tuple[View, ...]] = field(default_factory=dict)
+    # A head that guesses the token after next, over the same weights, cache and states.
+    prediction: Program | None = None
     spare: frozenset[str] = frozenset()  # tensors that a checkpoint may hold to no purpose
 
 

@@ -43,7 +43,7 @@ def open_checkpoint(folder: Path, load_format: str = "auto") -> Checkpoint:
 
         return open_gguf(folder)
     source = _open_source(folder, load_format)
-    layout, views = lay_out(folder, source.names)[0], {}
+    layout, views = lay_out(folder, source.names, predicts=True)[0], {}
     for name, places in layout.views.items():
         if view := next((view for view in places if view.source in source.names), None):
             views[name] = view

@@ -18,6 +18,8 @@ class Gguf:
 
     config: Callable[[Metadata], dict[str, Any]]  # the settings of config.json
     aliases: Mapping[str, str] = field(default_factory=dict)  # endings of names that it replaces
+    # From the config and a weight's name, to the name that it looks up.
+    rename: Callable[[Any, str], str] = lambda config, name: name
     # From the config, a weight's name and its place in the file, to the weight as it was before.
     restore: Callable[[Any, str, View], View] = lambda config, name, view: view
 
@@ -28,6 +30,8 @@ class _Model:
 
     tensor_names: Container[str]
     is_tied: bool
+    predicts: bool
+    prediction: ProgramBuilder | None = None
     builder: ProgramBuilder = field(default_factory=ProgramBuilder)
     widths: dict[str, int] = field(default_factory=dict)
     views: dict[str, tuple[View, ...]] = field(default_factory=dict)
@@ -52,8 +56,10 @@ class Module:
     in_last_layer: bool = False
 
     @staticmethod
-    def root(tensor_names: Container[str] = (), is_tied: bool = False) -> "Module":
-        return Module(_Model(tensor_names=tensor_names, is_tied=is_tied))
+    def root(
+        tensor_names: Container[str] = (), is_tied: bool = False, predicts: bool = False
+    ) -> "Module":
+        return Module(_Model(tensor_names=tensor_names, is_tied=is_tied, predicts=predicts))
 
     def __getitem__(self, name: str) -> "Module":
         return replace(self, path=self.name(name))
@@ -114,6 +120,17 @@ class Module:
         """Whether the config says that the head is the embedding."""
         return self._model.is_tied
 
+    @property
+    def predicts(self) -> bool:
+        """Whether a family that has a multi-token prediction head is to lay that out too."""
+        return self._model.predicts
+
+    def in_prediction(self) -> "Module":
+        """The same place in a second program, that of the head. It may add no layer or state."""
+        self._model.prediction = builder = ProgramBuilder()
+        builder.weights = self._model.builder.weights
+        return replace(self, _model=replace(self._model, builder=builder, widths={}))
+
     def cache_layer(self, kv_heads: int, head_size: int) -> int:
         """The number of a new layer of the KV cache."""
         self._model.kv_layers.append(KvLayer(kv_heads, head_size))
@@ -139,6 +156,7 @@ class Module:
             kv_layers=tuple(model.kv_layers),
             state_size=model.state_size,
             views=model.views,
+            prediction=model.prediction and model.prediction.program(),
             spare=frozenset(model.spare),
         )
 

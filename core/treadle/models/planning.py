@@ -115,12 +115,17 @@ def separate_unlike_parts(checkpoint: Checkpoint, layout: ModelLayout, asked: st
         if len(runs) > 1:
             yield Concat(inputs=tuple(pieces), outputs=op.outputs)
 
-    ops: list[Op] = []
-    for op in layout.program.ops:
-        if isinstance(op, Experts):
-            _check_experts(checkpoint, layout, op, asked)
-        ops.extend(rewritten(op) if isinstance(op, Linear) else [op])
-    return replace(layout, program=Program(ops=tuple(ops)), weights=weights)
+    def separated(program: Program) -> Program:
+        ops: list[Op] = []
+        for op in program.ops:
+            if isinstance(op, Experts):
+                _check_experts(checkpoint, layout, op, asked)
+            ops.extend(rewritten(op) if isinstance(op, Linear) else [op])
+        return Program(ops=tuple(ops))
+
+    program, prediction = separated(layout.program), layout.prediction
+    prediction = prediction and separated(prediction)
+    return replace(layout, program=program, prediction=prediction, weights=weights)
 
 
 def _check_experts(checkpoint: Checkpoint, layout: ModelLayout, op: Experts, asked: str) -> None:

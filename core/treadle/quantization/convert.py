@@ -61,10 +61,11 @@ def save_quantized(
     if 0 < tokens < _FEW_TOKENS:
         _log.warning("Calibrating on only %d tokens. A longer text gives a better model.", tokens)
     notes = {"treadle_version": version("treadle"), "calibration_tokens": tokens, **_origin(config)}
-    items = _items(checkpoint, layout, asked, passages)
+    whole = read_layout(folder, checkpoint.names, predicts=True)  # a prediction head is saved too
+    items = _items(checkpoint, replace(layout, weights=whole.weights), asked, passages)
     other = None if config.tokenizer in (None, config.model) else config.tokenizer
     source = find_small_files(other, config) if other else None
-    write_folder(output, folder, _with_progress(items, layout), notes, tokenizer=source)
+    write_folder(output, folder, _with_progress(items, whole), notes, tokenizer=source)
 
 
 def _origin(config: EngineConfig) -> dict[str, Any]:

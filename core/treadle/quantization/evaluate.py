@@ -113,7 +113,7 @@ def backend_predictor(
 ) -> Callable[[Sequence[int]], Tensor]:
     """The logits for each token of a passage, from the kernels that serve the model."""
     limits = replace(config, max_model_len=longest, max_num_batched_tokens=longest, max_num_seqs=1)
-    model = load_model(limits, folder)
+    model = load_model(replace(limits, speculative_method="off"), folder)
     sizes = model.kernels.cache.block_size, len(model.caches.groups)
     return lambda tokens: model.step(lone_batch(tokens, *sizes))
 

@@ -1,7 +1,7 @@
 """Fits a model's program to a backend: its cache groups, and whether it is compiled."""
 
 import mmap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -57,10 +57,12 @@ class Executable:
             )
             for kv, window in distinct
         )
-        self.program, self.state_size = layout.program, layout.state_size
+        self.program, self.prediction = layout.program, layout.prediction
+        self.state_size = layout.state_size
         if len(distinct) > 1:
             places = [(distinct.index(kind), kinds[:i].count(kind)) for i, kind in enumerate(kinds)]
-            self.program = Program(ops=tuple(_in_groups(layout.program.ops, places)))
+            self.program = _in_groups(layout.program, places)
+            self.prediction = layout.prediction and _in_groups(layout.prediction, places)
         self.kernels = kernels
         self.interpreted_because = kernels.why_not_compiled(self.program)
         if self.interpreted_because and _has_sinks(self.program):
@@ -92,6 +94,12 @@ class Executable:
                 )
         return Interpreter(self.kernels, self.program, weights, caches)
 
+    def prediction_step(self, weights: Mapping[str, Any], caches: Caches) -> Step | None:
+        if (program := self.prediction) is None:
+            return None
+        arguments = program, weights, caches
+        return self.kernels.compile(*arguments) or Interpreter(self.kernels, *arguments)
+
 
 def lone_batch(tokens: Sequence[int], block_size: int, groups: int) -> Batch:
     """One sequence from its start, in each group's first blocks, with logits for every token.
@@ -116,21 +124,23 @@ def lone_batch(tokens: Sequence[int], block_size: int, groups: int) -> Batch:
 def _windows(layout: ModelLayout, context: int) -> list[int | None]:
     """For each layer of the cache, the furthest that any attention looks back in it."""
     reach = [0] * len(layout.kv_layers)
-    for op in layout.program.ops:
+    for op in (*layout.program.ops, *(layout.prediction.ops if layout.prediction else ())):
         if isinstance(op, Attention | GroupAttention):
             reach[op.layer] = max(reach[op.layer], op.window or context)
     return [window if window < context else None for window in reach]
 
 
-def _in_groups(ops: Iterable[Op], places: Sequence[tuple[int, int]]) -> Iterable[Op]:
+def _in_groups(program: Program, places: Sequence[tuple[int, int]]) -> Program:
     """`places` has each layer's group, and its number there."""
     # By exact type: a subclass must stay what it is, so that nothing compiles it as its parent.
     grouped: dict[type[Op], type[Op]] = {CacheWrite: GroupWrite, Attention: GroupAttention}
-    for op in ops:
+    ops = []
+    for op in program.ops:
         if type(op) in (*grouped, *grouped.values()):
             group, layer = places[vars(op)["layer"]]
             op = grouped.get(type(op), type(op))(**vars(op) | {"group": group, "layer": layer})
-        yield op
+        ops.append(op)
+    return Program(ops=tuple(ops))
 
 
 def _has_sinks(program: Program) -> bool:

@@ -79,14 +79,28 @@ def check_supported(folder: Path) -> None:
 
 
 def read_layout(
-    folder: Path, tensor_names: Container[str], max_model_len: int | None = None
+    folder: Path,
+    tensor_names: Container[str],
+    max_model_len: int | None = None,
+    predicts: bool = False,
 ) -> "ModelLayout":
-    """`max_model_len` matters only to longrope, which has other factors for a long context."""
-    return lay_out(folder, tensor_names, max_model_len, log=True)[0]
+    """`max_model_len` matters only to longrope, which has other factors for a long context.
+
+    With `predicts`, the layout has the model's prediction head, if the checkpoint holds one.
+    """
+    layout = lay_out(folder, tensor_names, max_model_len, log=True, predicts=predicts)[0]
+    parts = (name for source in layout.weights.values() for name in source.parts)
+    if layout.prediction and not all(name in tensor_names for name in parts):
+        return lay_out(folder, tensor_names, max_model_len)[0]
+    return layout
 
 
 def lay_out(
-    folder: Path, tensor_names: Container[str], max_model_len: int | None = None, log: bool = False
+    folder: Path,
+    tensor_names: Container[str],
+    max_model_len: int | None = None,
+    log: bool = False,
+    predicts: bool = False,
 ) -> "tuple[ModelLayout, Any]":
     """The layout, and the config of the text model."""
     from treadle.models.module import Module  # these import torch
@@ -95,7 +109,9 @@ def lay_out(
     check_supported(folder)
     whole = read_config(folder)
     config = whole.get_text_config()
-    root = Module.root(tensor_names, whole.tie_word_embeddings or config.tie_word_embeddings)
+    root = Module.root(
+        tensor_names, whole.tie_word_embeddings or config.tie_word_embeddings, predicts
+    )
     try:
         context = settle_context(config, max_model_len, log)
         import_module(f"{__name__}.{_BY_TYPE[config.model_type]}").lay_out(root, config)

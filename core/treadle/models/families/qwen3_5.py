@@ -8,7 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from treadle.backend import DeltaRule, Gated, Multiply
+from torch import Tensor
+
+from treadle.backend import CausalConv, Concat, DeltaRule, Gated, Multiply, SelectRows
 from treadle.checkpoints.gguf.settings import Metadata
 from treadle.checkpoints.views import View
 from treadle.models import layers
@@ -18,14 +20,23 @@ from treadle.models.families.qwen3 import HEAD_NORMS, gguf_experts, has_experts
 from treadle.models.module import Gguf, Module
 
 _LINEAR = "linear_attention"
+_HEAD_NAMES = {
+    "fc.": "eh_proj.",
+    "pre_fc_norm_embedding.": "enorm.",
+    "pre_fc_norm_hidden.": "hnorm.",
+    "norm.": "shared_head.norm.",
+    "layers.0.": "",
+}
 
 
 def lay_out(root: Module, config: Any) -> None:
     model = layers.body(root, config.rms_norm_eps, norm_shift=1)
     heads = layers.read_heads(config, partial=True, norms=HEAD_NORMS)
     kinds = layer_types(config, FULL, _LINEAR)
-    x = layers.embed(model, config.vocab_size, config.hidden_size)
+    x = embedded = layers.embed(model, config.vocab_size, config.hidden_size)
     for index, layer in enumerate(model.layers(len(kinds))):
+        if root.predicts:  # the prediction head needs every token's last hidden state
+            layer = replace(layer, in_last_layer=False)
         y = layers.rms_norm(layer["input_layernorm"], x)
         if kinds[index] == FULL:
             y = _gated_attention(layer["self_attn"], y, heads, config.attention_bias)
@@ -37,21 +48,32 @@ def lay_out(root: Module, config: Any) -> None:
             config.model_type == "qwen3_next" and has_experts(config, index)
         )
         x = _experts_block(layer, x, config) if is_sparse else layers.mlp_block(layer, x, config)
-    layers.head(model, layers.rms_norm(model["norm"], x), config.vocab_size)
+    x = layers.rms_norm(model["norm"], x)
+    if root.predicts:
+        _prediction_head(model, embedded, x, heads, config)
+        x = model(SelectRows(), x)
+    layers.head(model, x, config.vocab_size)
 
 
 def _gated_attention(attention: Module, x: str, heads: layers.Heads, bias: bool) -> str:
     """Attention, of which a sigmoid gate lets only part through."""
-    # q_proj has each head's queries and then its gate. They are parted once, as they are read.
-    parts = _parted(heads.count, [heads.size], [heads.size])
-    for name, rows in zip(("q_proj.queries", "q_proj.gates"), parts, strict=True):
-        for tensor in ("weight", "bias") if bias else ("weight",):
-            attention.view(f"{name}.{tensor}", View(f"q_proj.{tensor}", rows=rows))
-    wide, narrow, _ = heads.widths
-    widths = {"q_proj.queries": wide, "q_proj.gates": wide, "k_proj": narrow, "v_proj": narrow}
+    narrow = heads.widths[1]
+    widths = _queries_and_gates(attention, heads, bias) | {"k_proj": narrow, "v_proj": narrow}
     queries, gates, keys, values = layers.project(attention, x, widths, bias)
     y = layers.attend(attention, queries, layers.write_cache(attention, keys, values, heads), heads)
     return attention(Multiply(function="sigmoid"), y, gates)
+
+
+def _queries_and_gates(attention: Module, heads: layers.Heads, bias: bool) -> dict[str, int]:
+    """q_proj has each head's queries and then its gate. They are parted once, as they are read."""
+    names, parts = (
+        ("q_proj.queries", "q_proj.gates"),
+        _parted(heads.count, [heads.size], [heads.size]),
+    )
+    for name, rows in zip(names, parts, strict=True):
+        for tensor in ("weight", "bias") if bias else ("weight",):
+            attention.view(f"{name}.{tensor}", View(f"q_proj.{tensor}", rows=rows))
+    return dict.fromkeys(names, heads.widths[0])
 
 
 def _delta_net(net: Module, x: str, config: Any) -> str:
@@ -131,6 +153,53 @@ def _experts_block(layer: Module, x: str, config: Any) -> str:
     return layers.add(mlp, x, layers.linear(shared, y, {"down_proj": config.hidden_size}))
 
 
+def _prediction_head(
+    model: Module, embedded: str, hidden: str, heads: layers.Heads, config: Any
+) -> None:
+    """One more layer, which guesses a token's successor from it and the hidden state before it.
+
+    The model's own program keeps the head's cache and that hidden state up to date. A second program
+    then makes one guess at a time, and leaves its own hidden state for the next.
+    """
+    width, bias = config.hidden_size, config.attention_bias
+    state, narrow = model.state(width), heads.widths[1]
+
+    def delayed(mtp: Module, x: str) -> str:
+        """Gives each token the row of the one before it: a convolution with the weights 1 and 0."""
+        mtp.view("delay", View("fc.weight", rows=[0], function=_one_and_zero, shape=(2 * width,)))
+        return mtp(CausalConv(weight=mtp.vector("delay", 2 * width), size=2, state=state), x)
+
+    def enter(mtp: Module, embedded: str, earlier: str, cache: int | None) -> tuple[str, str, int]:
+        norms = (("pre_fc_norm_embedding", embedded), ("pre_fc_norm_hidden", earlier))
+        both = mtp(Concat(), *(layers.rms_norm(mtp[n], x) for n, x in norms), width=2 * width)
+        x, attention = layers.linear(mtp, both, {"fc": width}), mtp["layers.0.self_attn"]
+        y = layers.rms_norm(mtp["layers.0.input_layernorm"], x)
+        keys, values = layers.project(attention, y, {"k_proj": narrow, "v_proj": narrow}, bias)
+        return x, y, layers.write_cache(attention, keys, values, heads, cache)
+
+    mtp = model.top()["mtp"]
+    _, _, cache = enter(mtp, embedded, delayed(mtp, hidden), None)
+
+    model = model.in_prediction()
+    mtp, embedded = model.top()["mtp"], layers.embed(model, config.vocab_size, width)
+    # The state is read here, with any row as input, and is written once the head has its own.
+    x, y, _ = enter(mtp, embedded, delayed(mtp, embedded), cache)
+    layer, attention = mtp["layers.0"], mtp["layers.0.self_attn"]
+    queries, gates = layers.project(attention, y, _queries_and_gates(attention, heads, bias), bias)
+    y = attention(
+        Multiply(function="sigmoid"), layers.attend(attention, queries, cache, heads), gates
+    )
+    x = layers.add_output(attention, x, y, "o_proj", bias)
+    block = _experts_block if has_experts(config, config.num_hidden_layers) else layers.mlp_block
+    x = layers.rms_norm(mtp["norm"], block(layer, x, config))
+    delayed(mtp, x)
+    layers.head(model, model(SelectRows(), x), config.vocab_size)
+
+
+def _one_and_zero(row: Tensor) -> Tensor:
+    return row.new_tensor([1, 0]).repeat(row.numel() // 2).view_as(row)
+
+
 def _gguf_config(model_type: str, file: Metadata) -> dict[str, Any]:
     period, heads = file.get("full_attention_interval", 4), file["ssm.time_step_rank"]
     usual = [(layer + 1) % period for layer in range(file.layers)]
@@ -149,6 +218,14 @@ def _gguf_config(model_type: str, file: Metadata) -> dict[str, Any]:
         return config
     shared = {"shared_expert_intermediate_size": file["expert_shared_feed_forward_length"]}
     return config | gguf_experts(file) | shared
+
+
+def _rename(config: Any, name: str) -> str:
+    """The converter makes the prediction head one more layer."""
+    for ours, theirs in _HEAD_NAMES.items():
+        if name.startswith(f"mtp.{ours}"):
+            return name.replace(f"mtp.{ours}", f"model.layers.{config.num_hidden_layers}.{theirs}")
+    return name
 
 
 def _restore(config: Any, name: str, view: View) -> View:
@@ -185,6 +262,7 @@ GGUF = {
     architecture: Gguf(
         config=partial(_gguf_config, model_type),
         aliases={".dt_bias": ".dt_proj.bias"},
+        rename=_rename,
         restore=_restore,
     )
     for architecture, model_type in (
