@@ -13,9 +13,9 @@ from treadle.engine.model import load_model
 from treadle.engine.worker import introduce
 
 # One of each mixture of what layers keep.
-KINDS = [name for name in ("qwen3_5_moe", "lfm2", "gpt_oss", "gemma4") if name in families.SMALL]
-# With only three likely tokens, drafts are made, and both accepted and refused.
-REPETITIVE = {"logit_bias": {0: 30.0, 1: 30.0, 2: 28.0}, "temperature": 0.9}
+KINDS = ("qwen3_5_moe", "lfm2", "gpt_oss", "gemma4")
+# With one token likely and one less so, drafts are made, and both accepted and refused.
+REPETITIVE = {"logit_bias": {0: 1000.0, 1: 965.0}, "temperature": 20}
 
 
 def model(name, threads=1):
@@ -92,7 +92,7 @@ def test_a_next_turn_and_a_new_conversation_reuse_nine_tenths(name):
         assert len(job.prompt) + 39 - computed(batches) >= 0.9 * len(shared[case])
 
 
-@pytest.mark.parametrize("name", [name for name in KINDS if name in ("gpt_oss", "gemma4")])
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4"])
 def test_a_long_sequence_runs_in_a_few_windowed_blocks(name):
     job, roomy = job_of(models.random_tokens(900), max_tokens=60), model(name)
     shape = roomy.cache_shape

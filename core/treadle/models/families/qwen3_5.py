@@ -44,10 +44,7 @@ def lay_out(root: Module, config: Any) -> None:
         else:
             y = _delta_net(layer["linear_attn"], y, config)
             x = layers.add_output(layer["linear_attn"], x, y, "out_proj")
-        is_sparse = config.model_type == "qwen3_5_moe_text" or (
-            config.model_type == "qwen3_next" and has_experts(config, index)
-        )
-        x = _experts_block(layer, x, config) if is_sparse else layers.mlp_block(layer, x, config)
+        x = _mlp_block(layer, x, config, index)
     x = layers.rms_norm(model["norm"], x)
     if root.predicts:
         _prediction_head(model, embedded, x, heads, config)
@@ -133,6 +130,12 @@ def _parted(heads: int, *parts: list[int]) -> list[list[int]]:
     return result
 
 
+def _mlp_block(layer: Module, x: str, config: Any, index: int) -> str:
+    kind = config.model_type
+    is_sparse = kind == "qwen3_5_moe_text" or (kind == "qwen3_next" and has_experts(config, index))
+    return (_experts_block if is_sparse else layers.mlp_block)(layer, x, config)
+
+
 def _experts_block(layer: Module, x: str, config: Any) -> str:
     """Routed experts, and a shared one that every token takes as far as its gate allows."""
     mlp, y = layer["mlp"], layers.rms_norm(layer["post_attention_layernorm"], x)
@@ -158,8 +161,8 @@ def _prediction_head(
 ) -> None:
     """One more layer, which guesses a token's successor from it and the hidden state before it.
 
-    The model's own program keeps the head's cache and that hidden state up to date. A second program
-    then makes one guess at a time, and leaves its own hidden state for the next.
+    The model's own program keeps the head's cache and that hidden state up to date. A second
+    program then makes one guess at a time, and leaves its own hidden state for the next.
     """
     width, bias = config.hidden_size, config.attention_bias
     state, narrow = model.state(width), heads.widths[1]
@@ -190,8 +193,7 @@ def _prediction_head(
         Multiply(function="sigmoid"), layers.attend(attention, queries, cache, heads), gates
     )
     x = layers.add_output(attention, x, y, "o_proj", bias)
-    block = _experts_block if has_experts(config, config.num_hidden_layers) else layers.mlp_block
-    x = layers.rms_norm(mtp["norm"], block(layer, x, config))
+    x = layers.rms_norm(mtp["norm"], _mlp_block(layer, x, config, config.num_hidden_layers))
     delayed(mtp, x)
     layers.head(model, model(SelectRows(), x), config.vocab_size)
 
