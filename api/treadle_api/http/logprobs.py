@@ -11,7 +11,7 @@ from treadle.text.tokenizer import Tokenizer
 from treadle_api.http.errors import StatusError
 from treadle_api.http.fields import Json
 
-# Each takes about 200 bytes until its reply is sent. 128k tokens fit, with 20 alternatives.
+# Each takes about 300 bytes until its reply is sent. 128k tokens fit, with 20 alternatives.
 MAX_HELD = 3_000_000
 
 
