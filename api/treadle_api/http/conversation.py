@@ -86,10 +86,11 @@ def arguments_object(text: str) -> Json:
         return {"INVALID_JSON": text}
 
 
-def ends_in_prefill(messages: Sequence[Json]) -> bool:
-    """Whether the last message is the start of a reply, for the model to go on with."""
+def prefill_arguments(messages: Sequence[Json]) -> Json:
+    """For a Chat in a protocol where a last message of the assistant's is to be continued."""
     last = messages[-1]
-    return last["role"] == "assistant" and bool(last["content"]) and not last.get("tool_calls")
+    goes_on = last["role"] == "assistant" and bool(last["content"]) and not last.get("tool_calls")
+    return {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
 
 
 def tool_arguments(

@@ -16,8 +16,8 @@ from treadle_api.http.conversation import (
     Effort,
     Mode,
     ToolName,
-    ends_in_prefill,
     new_chat,
+    prefill_arguments,
     tool_arguments,
 )
 from treadle_api.http.fields import (
@@ -112,12 +112,10 @@ class CountBody(RequestBody):
         messages = system_messages(self.system)
         for index, message in enumerate(self.messages):
             messages += message.for_template(f"messages[{index}]")
-        is_prefilled = ends_in_prefill(messages)
         return new_chat(
             settings,
             messages=messages,
-            add_generation_prompt=not is_prefilled,
-            continue_final_message=is_prefilled,
+            **prefill_arguments(messages),
             thinking=self.thinks,
             reasoning_effort=self.output_config.effort,
             **self._tool_arguments(),

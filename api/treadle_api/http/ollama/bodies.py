@@ -17,9 +17,9 @@ from treadle_api.http.conversation import (
     MAX_TOOLS,
     Effort,
     FunctionTool,
-    ends_in_prefill,
     function_call,
     new_chat,
+    prefill_arguments,
     tool_arguments,
 )
 from treadle_api.http.fields import Count, Items, Json, Object, RequestBody, SwitchedOff
@@ -87,12 +87,10 @@ class Body(RequestBody):
         raise NotImplementedError
 
     def _chat(self, settings: ServerSettings, messages: list[Json], **others: Any) -> Chat:
-        is_prefilled = ends_in_prefill(messages)
         return new_chat(
             settings,
             messages=messages,
-            add_generation_prompt=not is_prefilled,
-            continue_final_message=is_prefilled,
+            **prefill_arguments(messages),
             thinking=self.think if isinstance(self.think, bool) else None,
             reasoning_effort=self.think if isinstance(self.think, str) else None,
             **others,
