@@ -66,6 +66,8 @@ class TensorNames:
                 yield replace(view, source=source)
 
     def _look_up(self, name: str) -> str | None:
+        if name in self._header.tensors:
+            return name
         if name == "lm_head.weight":  # the map leaves it out where models are usually tied
             return TENSOR_NAMES[MODEL_TENSOR.OUTPUT] + ".weight"
         for ending, alias in self._aliases.items():

@@ -20,12 +20,12 @@ from treadle.models.families.qwen3 import HEAD_NORMS, gguf_experts, has_experts
 from treadle.models.module import Gguf, Module
 
 _LINEAR = "linear_attention"
+# The gguf package's map does not list these for this architecture.
 _HEAD_NAMES = {
-    "fc.": "eh_proj.",
-    "pre_fc_norm_embedding.": "enorm.",
-    "pre_fc_norm_hidden.": "hnorm.",
-    "norm.": "shared_head.norm.",
-    "layers.0.": "",
+    "mtp.fc.weight": "eh_proj",
+    "mtp.pre_fc_norm_embedding.weight": "enorm",
+    "mtp.pre_fc_norm_hidden.weight": "hnorm",
+    "mtp.norm.weight": "shared_head_norm",
 }
 
 
@@ -224,10 +224,10 @@ def _gguf_config(model_type: str, file: Metadata) -> dict[str, Any]:
 
 def _rename(config: Any, name: str) -> str:
     """The converter makes the prediction head one more layer."""
-    for ours, theirs in _HEAD_NAMES.items():
-        if name.startswith(f"mtp.{ours}"):
-            return name.replace(f"mtp.{ours}", f"model.layers.{config.num_hidden_layers}.{theirs}")
-    return name
+    layer = config.num_hidden_layers
+    if name in _HEAD_NAMES:
+        return f"blk.{layer}.nextn.{_HEAD_NAMES[name]}.weight"
+    return name.replace("mtp.layers.0.", f"model.layers.{layer}.")
 
 
 def _restore(config: Any, name: str, view: View) -> View:
