@@ -26,7 +26,7 @@ CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 RICH = {
     "type": "object",
     "properties": {
-        "unit": {"enum": ["C", "F"]},
+        "unit": {"type": ["string", "null"], "enum": ["C", "F"]},
         "code": {"type": "string", "pattern": "^[a-c]{2}$"},
         "day": {"type": "string", "format": "date"},
         "flag": {"type": "boolean"},
@@ -44,7 +44,7 @@ MORE = [
     {"type": "function", "function": {"name": n, "parameters": SCHEMAS[n]}} for n in ("rich", "odd")
 ]
 PATCH = """start: "*** Begin" LF line+ "*** End" LF?
-line: ("+" | "-") /(.+)/ LF  // with "quotes"
+line: ("+" | "-") /(.+)/ LF -> changed  // with "quotes"
 %import common.LF"""
 CHECKER = GrammarChecker()  # shared, so that each grammar is tried only once
 
@@ -129,6 +129,14 @@ def test_a_forced_call_may_be_written_as_the_model_is_used_to(format):
     assert model.allows(reply, write_calls([("weather", {"city": "Ô\n", "days": 2})], calls))
     for wrong in ({"city": "Llanfairpwll"}, {"days": 1}, {"city": "a", "days": 3}):
         assert not model.allows(reply, write_calls([("weather", wrong)], calls))
+
+
+@pytest.mark.parametrize("format", ["xml", "gemma"])
+def test_a_bare_string_with_a_large_bound_can_end(format):
+    long = {"properties": {"a": {"type": "string", "minLength": 2, "maxLength": 40_000}}}
+    model, tools = Model(format, "spelled"), [{"function": {"name": "f", "parameters": long}}]
+    [reply] = model.replies(tools=tools, callable_tools={"f"}, must_call=True)
+    assert model.allows(reply, write_calls([("f", {"a": "a < b"})], reply._parser.markup.calls))
 
 
 @pytest.mark.parametrize("format", ["hermes", "xml", "gemma", "python"])

@@ -229,7 +229,9 @@ def test_a_new_format_is_learned_from_the_template(calls):
 
 def test_a_template_that_writes_no_calls_may_hint_at_its_format():
     listing = turns(TURN, LIST_TOOLS)
-    assert frontend_of(listing + "<tool_call>")._template._call_format("auto") == formats.HERMES
+    for format in (formats.HERMES, formats.QWEN_XML, formats.GLM, formats.GRANITE):
+        example = write_calls([("<function-name>", {"key": "value"})], format)
+        assert frontend_of(f"{example} {listing}")._template._call_format("auto") == format
     by_token = frontend_of(listing, ["<|tool_call_start|>"])
     assert by_token._template._call_format("auto") == formats.PYTHON
 
@@ -254,12 +256,20 @@ def test_a_template_without_tools_gets_the_built_in_prompt():
             "<mull>a</mull><say>b",
         ),
         ("{{ m.content.split('</seed:think>')[0][:0] }}", "<seed:think>a</seed:think>b"),
+        (
+            "{% if m.thinking %}<mull>{{ m.thinking }}<stop>[assistant]{% endif %}<say>",
+            "<mull>a<stop>[assistant]<say>b",
+        ),
+        (
+            "{# [BEGIN FINAL RESPONSE] #}",
+            "Here are my reasoning steps:a[BEGIN FINAL RESPONSE]\nb[END FINAL RESPONSE]",
+        ),
         ("{# ◁/think▷ #}", "◁think▷a◁/think▷b"),
     ],
 )
 def test_other_markers_of_thinking_are_learned(part, reply):
     frontend = frontend_of(
-        turns("[{{ m.role }}]" + part + "{{ m.content }}"), ["<mull>", "</mull>"]
+        turns("[{{ m.role }}]" + part + "{{ m.content }}<stop>"), ["<mull>", "</mull>"]
     )
     piece = reply_to(frontend, reply)
     assert (piece.joined("reasoning"), piece.joined("text")) == ("a", "b")

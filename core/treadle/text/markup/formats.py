@@ -28,7 +28,7 @@ class Thinking:
     opening: str
     closing: str
     headers: tuple[str, ...] = ()  # one of these may come before the answer
-    footer: str = ""  # and then this comes after it
+    footer: str = ""  # and this after it
     always_has_header: bool = False  # even where there is no thought
     next_message: str = ""  # comes after a closing or a footer, if a reply is several messages
     cue: str = ""  # what a template for it holds, if the markers do not tell
@@ -119,6 +119,10 @@ _HARMONY_THINK = Thinking(
 )
 THINKING_FORMATS = (
     *(_HARMONY_THINK, _GRANITE_THINK, THINK, _MISTRAL_THINK, _GEMMA_THINK),
+    Thinking("Here is my thought process:", "Here is my response:"),
+    Thinking(
+        "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", footer="[END FINAL RESPONSE]"
+    ),
     Thinking("◁think▷", "◁/think▷"),
     Thinking("<|inner_prefix|>", "<|inner_suffix|>"),
     Thinking(

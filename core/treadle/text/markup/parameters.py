@@ -65,6 +65,9 @@ def _split(schema: dict[str, Any], root: Schema) -> list[object]:
     if "const" in schema:
         return each_of("const", [{"enum": [schema["const"]]}])
     if isinstance(kinds := schema.get("type"), list):
+        if isinstance(values := schema.get("enum"), list):
+            had = set(map(type_of, values))
+            kinds = [kind for kind in kinds if types_of([{"type": kind}]) <= had]
         return each_of("type", [{"type": str(kind)} for kind in kinds])
     if kinds is None and isinstance(schema.get("enum"), list):
         kinds = dict.fromkeys(map(type_of, schema["enum"]))

@@ -162,7 +162,8 @@ class _Writer:
         if _is_keyed(choice):
             return self.keywords(choice, notation, depth)
         least, most = int(choice.get("minItems", 0)), choice.get("maxItems")
-        if choice.get("type") != "array" or not choice.keys() <= _ARRAY_KEYWORDS or most == 0:
+        is_array = choice.get("type") == "array" and choice.keys() <= _ARRAY_KEYWORDS
+        if not is_array or most == 0 or choice.get("items") is False:
             return self._json(choice)
         item = self._quoted_by_marker(choice.get("items", True), notation, depth + 1)
         count = f"{{{max(0, least - 1)},{'' if most is None else int(most) - 1}}}"

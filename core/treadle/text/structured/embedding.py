@@ -10,14 +10,14 @@ from treadle.text.structured.shapes import literal
 _ESCAPES = {'"': r'\\"', "\\": r"\\\\", "\n": r"\\n", "\r": r"\\r", "\t": r"\\t"}
 _STRING = r'"(?:\\.|[^"\\\n])*"'
 _LARK_TOKEN = re.compile(
-    r"(?P<comment>(?://|#).*|%llguidance\s*\{\s*\})"
+    r"(?P<comment>(?://|#).*|%llguidance\s*\{\s*\}|->\s*\w+)"
     rf"|(?P<low>{_STRING})\s*\.\.\s*(?P<high>{_STRING})"
     rf"|(?P<string>{_STRING})(?P<any_case>i?)"
     r"|/(?P<regex>(?:\\.|[^/\\\n])+)/(?P<flags>[a-z]*)"
     r"|%import\s+common\s*(?:\.(?P<name>\w+)(?:\s*->\s*(?P<alias>\w+))?|\((?P<names>[^)]*)\))"
     r"|(?P<unknown>%(?!ignore|llguidance)\w+|~(?!\s*\d))"
     r"|^[ \t]*[?!]?(?P<defined>[A-Za-z_][\w-]*)[ \t]*:"
-    r"|(?P<only_in_rules>%\w+|->|[<@:.]\D|^\w+[\[.])"
+    r"|(?P<only_in_rules>%\w+|[<@:.]\D|^\w+[\[.])"
     r"|(?P<used>[A-Za-z_][\w-]*)",
     re.MULTILINE,
 )

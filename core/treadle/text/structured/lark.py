@@ -8,6 +8,9 @@ from typing import Any
 from treadle.text.structured.shapes import literal
 
 ANYTHING = "/(?s:.*)/"
+# The opposite of nothing. llguidance sees at once that no text can escape this, whereas with
+# ANYTHING it would try each length that a string's maxLength allows.
+_ANY_BYTES = "(~/[a&&b]/)"
 
 
 class Lark:
@@ -86,4 +89,4 @@ def either(choices: Iterable[str]) -> str:
 def without(markers: Iterable[str], text: str = ANYTHING) -> str:
     """The terminal `text`, but never with one of these in it."""
     banned = [literal(marker.strip()) for marker in markers if marker.strip()]
-    return f"{text} & ~({ANYTHING} {either(banned)} {ANYTHING})" if banned else text
+    return f"{text} & ~({ANYTHING} {either(banned)} {_ANY_BYTES})" if banned else text

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.errors import InvalidRequestError
 from treadle.text.markup.formats import SHORT_ID, CallFormat
 from treadle.text.markup.writer import write_calls
 
@@ -18,6 +19,8 @@ Message = dict[str, Any]
 
 _SHORT_ID = re.compile(rf"[A-Za-z0-9]{{{SHORT_ID}}}")
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+# What is yet to be joined to a turn. Joining one by one would copy a long turn again and again.
+_MORE = " more"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,9 +53,7 @@ def fit(
     count = next((i for i, each in enumerate(rest) if each.get("role") != "system"), len(rest))
     leading, rest = rest[:count], rest[count:]
     leading += [{"role": "system", "content": instructions}] if instructions else []
-    system = leading[:1]
-    for message in leading[1:]:
-        system[0] = _joined(system[0], message.get("content"))
+    system = [_joined(leading[0], *(each["content"] for each in leading[1:]))] if leading else []
 
     turns: list[Message] = []
     for message, results in _exchanges(rest):
@@ -61,17 +62,20 @@ def fit(
         elif message.get("role") == "tool" and not can.lone_results:
             added = [_plain_results([message])]
         elif message.get("role") == "system" and not can.later_system:
-            added = [_later_system(message, turns)]
+            added = _later_system(message, turns)
         else:
             added = [message]
         for turn in added:
             _append(turns, turn, can)
+    for index, turn in enumerate(turns):
+        if more := turn.pop(_MORE, None):
+            turns[index] = _joined(turn, *more)
 
     ends_with_user = bool(turns) and turns[-1].get("role") == "user"
     if system and not (can.system and (can.system_after_any_role or ends_with_user)):
         first = turns.pop(0) if turns and turns[0].get("role") == "user" else {"role": "user"}
         turns.insert(
-            0, _joined({**first, "content": system.pop().get("content")}, first.get("content"))
+            0, _joined({**first, "content": system.pop()["content"]}, first.get("content"))
         )
     if turns and turns[0].get("role") == "assistant" and not can.assistant_first:
         turns.insert(0, {"role": "user", "content": ""})
@@ -79,12 +83,19 @@ def fit(
 
 
 def _tidied(message: Mapping[str, Any]) -> Message:
-    tidy = dict(message)
+    calls = message.get("tool_calls") or () if isinstance(message, Mapping) else [None]
+    if not all(isinstance(call, Mapping) for call in calls):
+        raise InvalidRequestError(
+            'Each of messages must be a dict like {"role": "user", "content": "Hello"}, and each '
+            "of its tool_calls a dict too.",
+            "messages",
+        )
+    tidy = {key: value for key, value in message.items() if key != "tool_calls"}
     if tidy.get("role") == "developer":
         tidy["role"] = "system"
     if tidy.get("content") is None:
         tidy["content"] = ""
-    if calls := tidy.pop("tool_calls", None):
+    if calls:
         tidy["tool_calls"] = [_tidy_call(call) for call in calls]
     # Templates differ in the name that they read.
     if thought := next(filter(None, map(tidy.get, _THOUGHT_FIELDS)), None):
@@ -97,8 +108,8 @@ def _tidy_call(call: Mapping[str, Any]) -> Message:
     if custom := call.get("custom"):
         function = {"name": custom.get("name"), "arguments": {"input": custom.get("input", "")}}
     else:
-        function = dict(call.get("function") or {"name": call.get("name"), **call})
-        function["arguments"] = _as_object(function.get("arguments"))
+        given = call.get("function") or call
+        function = {"name": given.get("name"), "arguments": _as_object(given.get("arguments"))}
     others = {key: value for key, value in call.items() if key == "id" and value}
     return {**others, "type": "function", "function": function}
 
@@ -139,7 +150,10 @@ def _exchange(
         results = [result for each in _matched(calls, results) for result in each]
         if results and not can.lone_results:
             results = [_plain_results(results)]
-        return [_joined(plain, written, "" if _text_of(text)[-1:].isspace() else "\n"), *results]
+        return [
+            _joined(plain, written, between="" if _text_of(text)[-1:].isspace() else "\n"),
+            *results,
+        ]
 
     before = []
     if not shows_text:
@@ -196,12 +210,13 @@ def _plain_results(results: list[Message]) -> Message:
     return {"role": "user", "content": "\n".join(texts)}
 
 
-def _later_system(message: Message, turns: list[Message]) -> Message:
+def _later_system(message: Message, turns: list[Message]) -> list[Message]:
     """It joins the message before, since a new user turn makes templates drop earlier thoughts."""
     text = f"<system>\n{_text_of(message['content'])}\n</system>"
     if turns and turns[-1].get("role") in ("user", "tool"):
-        return _joined(turns.pop(), text)
-    return {"role": "user", "content": text}
+        turns[-1].setdefault(_MORE, []).append(text)
+        return []
+    return [{"role": "user", "content": text}]
 
 
 def _append(turns: list[Message], turn: Message, can: Abilities) -> None:
@@ -212,13 +227,16 @@ def _append(turns: list[Message], turn: Message, can: Abilities) -> None:
         turns.append({"role": "assistant", "content": "OK."})
     is_repeat = role == last.get("role") and role in ("user", "assistant")
     if is_repeat and not (can.repeated_roles or "tool_calls" in last or "tool_calls" in turn):
-        turn = _joined(turns.pop(), turn["content"])
-    turns.append(turn)
+        last.setdefault(_MORE, []).append(turn["content"])
+    else:
+        turns.append(turn)
 
 
-def _joined(message: Message, more: Any, between: str = "\n\n") -> Message:
+def _joined(message: Message, *more: Any, between: str = "\n\n") -> Message:
     """Content is text, or a list of parts."""
-    contents = [content for content in (message.get("content"), more) if content]
+    if not more:
+        return message
+    contents = [content for content in (message.get("content"), *more) if content]
     if all(isinstance(content, str) for content in contents):
         return {**message, "content": between.join(contents)}
     lists = ([{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents)

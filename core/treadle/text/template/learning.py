@@ -16,6 +16,7 @@ from treadle.text.markup.formats import (
     Tags,
     Thinking,
     atoms,
+    words,
 )
 from treadle.text.markup.parser import Markup, Parser
 from treadle.text.markup.writer import Call, write_calls
@@ -51,7 +52,11 @@ def learn_calls(write: Write, count: int) -> CallFormat | None:
     lesson, end = write(_LESSON[:count])
     exam, _ = write(_EXAM[:count])
     lesson_without_ids, exam = (re.sub("|".join(CALL_IDS), "", text) for text in (lesson, exam))
-    exact = [f for f in CALL_FORMATS if _is_written_as(lesson_without_ids, _LESSON[:count], f)]
+    exact = [
+        format
+        for format in CALL_FORMATS
+        if any(_is_written_as(lesson_without_ids, _LESSON[:count], f) for f in format.spellings)
+    ]
     learned = _variation(write(_LESSON[:1])[0], lesson if count > 1 else "", end)
     for format in (*exact, *filter(None, [learned]), *CALL_FORMATS):
         # Mistral's two formats read each other's calls, so neither may stand in for the other.
@@ -63,18 +68,21 @@ def learn_calls(write: Write, count: int) -> CallFormat | None:
 
 def hinted_calls(prompt: str, has_token: Callable[[str], bool]) -> CallFormat | None:
     """For a template that shows tools and never writes a call: what its words or tokens suggest."""
+
+    def misfit(format: CallFormat) -> tuple[int, int]:
+        """Several formats have the same opening."""
+        own = {word for word in words(" ".join(format.literals)) if len(word) > 1} - {format.end}
+        return sum(word not in prompt for word in own), -len(own)
+
     named = [f for f in CALL_FORMATS if f.opening in prompt or (f.cue and f.cue in prompt)]
-    named.sort(key=lambda format: -sum(text.strip() in prompt for text in format.literals))
-    return next(iter(named or [f for f in CALL_FORMATS if has_token(f.opening)]), None)
+    if named:
+        return min(named, key=misfit)
+    return next((format for format in CALL_FORMATS if has_token(format.opening)), None)
 
 
 def _is_written_as(text: str, calls: Sequence[Call], format: CallFormat) -> bool:
-    own = (write_calls(calls, each) for each in format.spellings if each.opening != format.opening)
-    written = {write_calls(calls, format), *own}
-    written |= (
-        {write_calls(calls, format).removeprefix(format.opening)} if format.may_be_bare else set()
-    )
-    return text.strip() in map(str.strip, written)
+    written = write_calls(calls, format).strip()
+    return text.strip() in (written, format.may_be_bare and written.removeprefix(format.opening))
 
 
 def _parsed(text: str, format: CallFormat) -> list[Call] | None:
@@ -160,9 +168,13 @@ def learn_thinking(before: str, after: str, plain: str) -> Thinking | None:
     if not (openings and closing):
         return None
     opening = before[openings[-1].start() :].rstrip()
-    if plain.rstrip().endswith(opening) or closing[0] in plain.partition(opening)[0]:
-        return None  # they mark every turn
     header = after[closing.end() :].strip()
+    if plain.rstrip().endswith(opening) or (
+        closing[0] in plain.partition(opening)[0] and not header
+    ):
+        return None  # they mark every turn
+    if header and plain.rstrip().endswith(last := atoms(header)[-1]):
+        return Thinking(opening, closing[0], (header, last), always_has_header=True)
     return Thinking(opening, closing[0], (header,) if header else ())
 
 

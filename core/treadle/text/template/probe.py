@@ -55,9 +55,8 @@ class _Probe:
         self._can = Abilities()  # how calls must be given, while that is being found out
 
     def profile(self) -> Profile:
-        needs_tools = not (self._variables["tools"] or self._shows("u")) and self._shows(
-            "u", tools=[]
-        )
+        refuses_none = not (self._variables["tools"] or self._shows("u"))
+        needs_tools = refuses_none and self._shows("u", tools=[])
         if needs_tools:
             self._variables["tools"] = []
         prompt = self._render(self._messages("u"))
@@ -66,19 +65,21 @@ class _Probe:
         calls = learning.learn_calls(self._written, 1 + can.parallel_calls) if can.calls else None
         if shows_tools and not can.calls:
             calls = learning.hinted_calls(prompt, self._is_telling_token)
-        parameter = {"type": "string", "description": _ANSWER}
-        keyword = _tool(NAMES[0], {**learning.PARAMETERS, "properties": {KEYWORDS[0]: parameter}})
         return Profile(
             can=can,
             shows_tools=shows_tools,
-            shows_keywords=not shows_tools
-            or _ANSWER in self._render(self._messages("u"), tools=[keyword]),
+            shows_keywords=not shows_tools or self._shows_keywords(),
             needs_tools=needs_tools,
             calls=calls,
             thinking=self._thinking(),
             switches=tuple(filter(self._is_switch, _SWITCHES)),
             efforts=self._efforts(),
         )
+
+    def _shows_keywords(self) -> bool:
+        properties = {KEYWORDS[0]: {"type": "string", "description": _ANSWER}}
+        tool = _tool(NAMES[0], {**learning.PARAMETERS, "properties": properties})
+        return _ANSWER in self._render(self._messages("u"), tools=[tool])
 
     def _abilities(self, shows_tools: bool) -> Abilities:
         if not self._shows("uau"):  # it picks among the messages on purpose, so leave them alone
@@ -87,11 +88,11 @@ class _Probe:
         calls = self._find_how_to_give_calls()
         knows_results = calls or shows_tools
         ends_otherwise = self._shows("sucr" if calls else "sua")
+        system = self._shows("su") and self._shows("suau")
         return replace(
             self._can,
-            system=self._shows("su")
-            and self._shows("suau")
-            and (ends_otherwise or not shows_tools),
+            # With tools, a prompt must not change its start when a result comes.
+            system=system and (ends_otherwise or not shows_tools),
             system_after_any_role=ends_otherwise,
             later_system=self._shows("suasu") and self._shows("usu"),
             assistant_first=self._shows("au") and (not calls or self._shows("crau")),
@@ -144,9 +145,9 @@ class _Probe:
             {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
             for id, (name, arguments) in zip(ids, calls, strict=False)
         ]
-        return (
-            list(map(with_text_arguments, written)) if self._can.needs_text_arguments else written
-        )
+        if self._can.needs_text_arguments:
+            return list(map(with_text_arguments, written))
+        return written
 
     def _render(self, messages: list[Message], **changes: Any) -> str:
         """Nothing, if the template refuses."""
@@ -156,18 +157,13 @@ class _Probe:
             return ""
 
     def _shows(self, script: str, **changes: Any) -> bool:
-        """Whether every mark reaches the prompt, in order."""
+        """Whether every mark of the script's messages reaches the prompt, in order."""
         messages = self._messages(script)
-        wanted, shown = (
-            _MARK.findall(str(messages)),
-            _MARK.findall(self._render(messages, **changes)),
-        )
+        wanted = _MARK.findall(str(messages))
+        shown = list(dict.fromkeys(_MARK.findall(self._render(messages, **changes))))
         if script.startswith("s"):  # a template may put the first system message where it likes
-            return (
-                wanted[0] in shown
-                and [m for m in dict.fromkeys(shown) if m != wanted[0]] == wanted[1:]
-            )
-        return list(dict.fromkeys(shown)) == wanted
+            shown.sort(key=lambda mark: mark != wanted[0])
+        return shown == wanted
 
     def _turn(self, **fields: Any) -> str:
         """A conversation that ends with this reply."""
@@ -182,11 +178,8 @@ class _Probe:
         text, ending = whole.removeprefix(before), common_end(whole, after)
         text = text.removesuffix(ending).rstrip()
         # If the turn does not end as an answer does, its last marker ends it.
-        if (
-            words(after)
-            and not words(ending)
-            and MARKER.fullmatch(end := "".join(words(text)[-1:]))
-        ):
+        end = "".join(words(text)[-1:])
+        if words(after) and not words(ending) and MARKER.fullmatch(end):
             return text.removesuffix(end), end
         return text, ""
 
