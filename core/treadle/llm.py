@@ -58,10 +58,8 @@ class LLM:
         """Answers one conversation or several: `n` completions each, in order."""
         is_one = any(isinstance(item, Mapping) for item in messages[:1])
         batch: Sequence[Any] = [messages] if is_one else messages
-        shared = _calling(tools or (), tool_choice) | {
-            "template_kwargs": chat_template_kwargs or {}
-        }
-        chats = [Chat(messages=each, **shared) for each in batch]
+        calling, variables = _calling(tools or (), tool_choice), chat_template_kwargs or {}
+        chats = [Chat(messages=each, template_kwargs=variables, **calling) for each in batch]
         return self._complete(
             list(map(self._frontend.prepare_chat, chats, _for_each(params, chats)))
         )

@@ -49,8 +49,8 @@ class Markup:
     @property
     def markers(self) -> set[str]:
         """Every part of its literals that may be a token of its own."""
-        formats = (*filter(None, [self.thinking]), *self.spellings)
-        literals = [literal for format in formats for literal in format.literals]
+        literals = [literal for format in self.spellings for literal in format.literals]
+        literals += self.thinking.literals if self.thinking else ()
         return {*filter(None, map(str.strip, literals)), *MARKER.findall(" ".join(literals))}
 
 

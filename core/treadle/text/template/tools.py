@@ -13,6 +13,7 @@ Tool = Mapping[str, Any]
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 # Gemma's template takes parameters with these names for keywords, and does not show them.
 KEYWORDS = ("description", "type", "properties", "required", "nullable")
+_INSIDES: dict[str, Schema] = {"array": {"items": {"type": "string"}}, "object": {"properties": {}}}
 _ONE_STRING = {
     "type": "object",
     "properties": {"input": {"type": "string", "description": "The whole input, as plain text."}},
@@ -100,7 +101,7 @@ def _flat(schema: object, root: Schema) -> dict[str, Any]:
     kind = min(types_of(alternatives(schema, root)) - {"", "null"}, default="string")
     own = schema if isinstance(schema, Mapping) else {}
     others = {key: value for key, value in own.items() if key != "description" and value != kind}
-    inside = {"array": {"items": {"type": "string"}}, "object": {"properties": {}}}.get(kind, {})
+    inside = _INSIDES.get(kind, {})
     return {"type": kind, "description": _told(own, "Its schema has", others), **inside}
 
 
