@@ -23,11 +23,13 @@
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/maddubs.h>
 #include <simde/x86/avx512/shuffle.h>
+#include <simde/x86/avx512/store.h>
 #include <simde/x86/f16c.h>
 
 #include "amx_model.h"
 
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm512_stream_ps simde_mm512_store_ps
 
 static inline __m512i _mm512_cvtepi8_epi32(__m128i bytes) {
   const __m512i low = _mm512_castsi256_si512(_mm256_cvtepi8_epi32(bytes));

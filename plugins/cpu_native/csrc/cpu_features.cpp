@@ -90,16 +90,20 @@ Features detect_features() { return {}; }
 
 #endif
 
-bool prefers_one_stream() {
+Tuning detect_tuning() {
 #if defined(__x86_64__)
   constexpr unsigned kZen5 = 26;
   unsigned eax, vendor, ebx, ecx, edx;
   __cpuid(0, eax, vendor, ecx, edx);
   __cpuid(1, eax, ebx, ecx, edx);
-  return vendor == signature_AMD_ebx && (eax >> 8 & 0xf) + (eax >> 20 & 0xff) >= kZen5;
-#else
-  return false;
+  const unsigned family = vendor == signature_AMD_ebx ? (eax >> 8 & 0xf) + (eax >> 20 & 0xff) : 0;
+  if (family >= kZen5) return {Streaming::kOneStream};
+  // Zen 4 shares its family with Zen 3, which lacks AVX-512. It splits nibbles on pipes that its
+  // dot products leave idle.
+  if (family == kZen5 - 1 && detect_features().contains("avx512f"))
+    return {Streaming::kHardware, 48};
 #endif
+  return {};
 }
 
 }  // namespace treadle

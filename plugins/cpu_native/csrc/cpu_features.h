@@ -5,6 +5,8 @@
 #include <set>
 #include <string>
 
+#include "layout.h"
+
 namespace treadle {
 
 // Named as in /proc/cpuinfo, with three more for the system's part: os_avx and os_avx512 (it saves
@@ -13,7 +15,6 @@ using Features = std::set<std::string>;
 
 Features detect_features();
 
-// Whether a core draws more from memory as one sequential stream than as two. Zen 5 does.
-bool prefers_one_stream();
+Tuning detect_tuning();
 
 }  // namespace treadle

@@ -75,16 +75,19 @@ class Experts::Wave {
         for_ups_(runtime, experts.ups_.weights[0], rows),
         for_downs_(runtime, experts.downs_.weights[0], rows),
         share_inputs_(experts.gates_.weights[0].format == experts.ups_.weights[0].format),
-        inner_(padded(rows, experts.downs_.weights[0].columns)),
+        gates_(padded(rows, experts.downs_.weights[0].columns)),
+        ups_(gates_),
         results_(padded(rows, experts.downs_.weights[0].rows)) {
     const size_t sizes[] = {for_gates_.bytes(), share_inputs_ ? 0 : for_ups_.bytes(),
-                            for_downs_.bytes(), bytes(inner_), bytes(results_)};
+                            for_downs_.bytes(), bytes(gates_),
+                            bytes(ups_),        bytes(results_)};
     const auto parts = runtime.scratch.reserve_parts(sizes);
     for_gates_.place(parts[0]);
     for_ups_.place(parts[share_inputs_ ? 0 : 1]);
     for_downs_.place(parts[2]);
-    inner_.data = reinterpret_cast<float*>(parts[3]);
-    results_.data = reinterpret_cast<float*>(parts[4]);
+    gates_.data = reinterpret_cast<float*>(parts[3]);
+    ups_.data = reinterpret_cast<float*>(parts[4]);
+    results_.data = reinterpret_cast<float*>(parts[5]);
   }
 
   void add_to(const Matrix& x, const Matrix& out) const {
@@ -92,23 +95,29 @@ class Experts::Wave {
       prepare(for_gates_, row, x.row(choice.token));
       if (!share_inputs_) prepare(for_ups_, row, x.row(choice.token));
     });
-    for_each_panel(inner_, [&](const Slice& slice, int panel, float* gates) {
-      alignas(kCacheLine) float ups[kMostTokens * kPanelRows];
-      multiply(for_gates_, experts_.gates_, slice, panel, gates);
-      multiply(for_ups_, experts_.ups_, slice, panel, ups);
+    // Whole matrices follow one another, since memory is fastest in long runs.
+    const Product first[] = {{for_gates_, experts_.gates_, gates_},
+                             {for_ups_, experts_.ups_, ups_}};
+    multiply(first);
+    for_each_row([&](int row, const Choice&) {
       const auto& [function, limit, sharpness] = experts_.gate_;
-      const int count = slice.rows() * kPanelRows;
-      if (limit) clamp_gate(*limit, sharpness, count, gates, ups);
-      runtime_.kernels.activate(function, gates, ups, count, gates);
+      float *gates = gates_.row(row), *ups = ups_.row(row);
+      if (limit) clamp_gate(*limit, sharpness, gates_.columns, gates, ups);
+      runtime_.kernels.activate(function, gates, ups, gates_.columns, gates);
+      prepare(for_downs_, row, gates);
     });
-    for_each_row([&](int row, const Choice&) { prepare(for_downs_, row, inner_.row(row)); });
-    for_each_panel(results_, [&](const Slice& slice, int panel, float* sums) {
-      multiply(for_downs_, experts_.downs_, slice, panel, sums);
-    });
+    const Product second[] = {{for_downs_, experts_.downs_, results_}};
+    multiply(second);
     add_results(out);
   }
 
  private:
+  struct Product {
+    const PreparedRows& x;
+    const ExpertMatrices& matrices;
+    const Matrix& out;
+  };
+
   // One more cache line keeps the rows of a panel from all falling in the same sets of the cache.
   static Matrix padded(int rows, int columns) {
     return {nullptr, rows, columns, round_up(columns, kPanelRows) + kCacheLine / sizeof(float)};
@@ -120,12 +129,6 @@ class Experts::Wave {
     for (int run = 0; run < prepared.runs(); run++) prepared.prepare(row, run, x);
   }
 
-  static void multiply(const PreparedRows& x, const ExpertMatrices& matrices, const Slice& slice,
-                       int panel, float* sums) {
-    x.multiply(matrices.weights[slice.expert], panel, matrices.biases[slice.expert], slice.row,
-               slice.rows(), sums);
-  }
-
   // Calls body(row, choice).
   template <class Body>
   void for_each_row(const Body& body) const {
@@ -135,15 +138,22 @@ class Experts::Wave {
     });
   }
 
-  // Calls body(slice, panel, sums), and stores the sums.
-  template <class Body>
-  void for_each_panel(const Matrix& out, const Body& body) const {
-    const int panels = divide_up(out.columns, kPanelRows);
-    runtime_.pool.run(slices_.size() * panels, [&](int task) {
-      const Slice& slice = slices_[task / panels];
+  // The products have the same width.
+  void multiply(std::span<const Product> products) const {
+    const int panels = divide_up(products[0].out.columns, kPanelRows), count = products.size();
+    runtime_.pool.run(slices_.size() * count * panels, [&](int task) {
+      const Slice& slice = slices_[task / panels / count];
+      const auto& [x, matrices, out] = products[task / panels % count];
+      const int expert = slice.expert, panel = task % panels;
       alignas(kCacheLine) float sums[kMostTokens * kPanelRows];
-      body(slice, task % panels, sums);
-      store_panel(sums, task % panels, slice.row, slice.rows(), out);
+      for (int t = 0; t < slice.rows(); t++) {  // the weights have driven these out of the cache
+        const float* target = out.row(slice.row + t) + panel * kPanelRows;
+        __builtin_prefetch(target, 1);
+        __builtin_prefetch(target + kPanelRows - 1, 1);
+      }
+      x.multiply(matrices.weights[expert], panel, matrices.biases[expert], slice.row, slice.rows(),
+                 sums);
+      store_panel(sums, panel, slice.row, slice.rows(), out);
     });
   }
 
@@ -167,7 +177,7 @@ class Experts::Wave {
   const std::span<const Slice> slices_;
   PreparedRows for_gates_, for_ups_, for_downs_;
   const bool share_inputs_;
-  Matrix inner_, results_;
+  Matrix gates_, ups_, results_;
 };
 
 ExpertMatrices::ExpertMatrices(std::vector<PackedWeight> each_weight, std::vector<Floats> each_bias)

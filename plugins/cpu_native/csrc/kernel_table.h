@@ -9,7 +9,7 @@ namespace treadle {
 struct Panel {
   const void* data;
   int blocks;
-  bool as_one_stream;  // how to prefetch it when memory is the limit
+  Tuning tuning;
 };
 
 // Activations are prepared once, as [tile of tokens][group][token in tile].

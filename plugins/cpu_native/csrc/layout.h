@@ -1,4 +1,4 @@
-// How the cache lies in memory. Every tier reads the same layout.
+// How the cache lies in memory, and how weights are drawn from it. Every tier shares these.
 #pragma once
 
 #include <cstddef>
@@ -7,6 +7,18 @@
 namespace treadle {
 
 constexpr int kCacheLine = 64;
+
+// How a CPU draws the most from memory when that is the limit: by prefetch instructions in two
+// streams or in one, or by its own prefetcher, which those instructions would only hold back.
+enum class Streaming { kTwoStreams, kOneStream, kHardware };
+
+// What differs between CPUs that run the same tier. None of it changes a result.
+struct Tuning {
+  Streaming streaming = Streaming::kTwoStreams;
+  // Up to this many tokens read sym_int4's codes in place, if that is more than the tier's own
+  // limit.
+  int packed_tokens = 0;
+};
 
 // One head of one cache block holds keys as [head_size][32 tokens], then values as
 // [padded_size / 32][32 tokens][32], then, for int8, a float for each key and each value.

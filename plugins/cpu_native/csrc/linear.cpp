@@ -1,9 +1,14 @@
 #include "linear.h"
 
 #include "prepared_rows.h"
+#include "small_ops.h"
 
 namespace treadle {
 namespace {
+
+// With so few, memory is the limit. A hardware prefetcher would lose its lead at each turn between
+// a gate's panel and the other half's, so the gate is then applied afterwards.
+constexpr int kFewTokens = 4;
 
 class Linear {
  public:
@@ -75,6 +80,13 @@ void linear(Runtime& runtime, const Matrix& x, const PackedWeight& weight, const
   if (after.residual.data) {
     require_equal(after.residual.rows, out.rows, "matmul: the residual's height");
     require_equal(after.residual.columns, out.columns, "matmul: the residual's width");
+  }
+  if (after.gate && !after.residual.data && x.rows <= kFewTokens &&
+      runtime.tuning.streaming == Streaming::kHardware) {
+    const auto floats = std::make_unique_for_overwrite<float[]>(size_t(x.rows) * weight.rows);
+    const Matrix both{floats.get(), x.rows, weight.rows, size_t(weight.rows)};
+    Linear(runtime, x, weight, {after.bias, {}, {}}, both).run();
+    return activate(runtime, *after.gate, true, both, out);
   }
   Linear(runtime, x, weight, after, out).run();
 }

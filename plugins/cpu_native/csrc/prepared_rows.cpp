@@ -47,7 +47,7 @@ void PreparedRows::prepare(int row, int run, const float* x) const {
 
 void PreparedRows::multiply(const PackedWeight& weight, int panel, std::span<const float> bias,
                             int first, int rows, float* sums) const {
-  kernel_.multiply({weight.panel(panel), weight.blocks, runtime_.one_stream},
+  kernel_.multiply({weight.panel(panel), weight.blocks, runtime_.tuning},
                    data_ + first * row_bytes_, rows, sums);
   for (int run = 0; outliers_ && run < runs_; run++) {
     const auto* blocks = reinterpret_cast<Int8Block*>(weight.panel(panel)) + run * kRunGroups;

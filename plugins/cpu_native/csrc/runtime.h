@@ -16,7 +16,7 @@ struct Runtime {
   Runtime(const std::string& tier, int threads) : kernels(usable_kernels(tier)), pool(threads) {}
 
   const KernelTable kernels;
-  const bool one_stream = prefers_one_stream();
+  const Tuning tuning = detect_tuning();
   ThreadPool pool;
   Arena weights;
   Scratch scratch;  // holds nothing from one op to the next

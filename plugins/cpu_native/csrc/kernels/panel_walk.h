@@ -19,11 +19,14 @@ TREADLE_INLINE uintptr_t in_two_streams(uintptr_t address) {
 struct Prefetcher {
   uintptr_t next, end;
   int bytes_per_step;
-  bool two_streams;
+  Streaming streaming;
 
   TREADLE_INLINE void step() {
     const uintptr_t stop = lesser(next + bytes_per_step, end);
-    if (two_streams) {
+    if (streaming == Streaming::kHardware) {
+      // It follows only loads that rise, which a tile's own need not.
+      for (; next < stop; next += kCacheLine) *reinterpret_cast<const volatile char*>(next);
+    } else if (streaming == Streaming::kTwoStreams) {
       for (; next < stop; next += kCacheLine) {
         __builtin_prefetch(reinterpret_cast<char*>(in_two_streams(next)), 0, 2);
       }
@@ -40,14 +43,18 @@ TREADLE_INLINE void for_each_chunk(const Panel& panel, int passes, Body body) {
   constexpr int kLines = sizeof(Block) / kCacheLine;
   const int steps = passes * Block::kGroups;
   // With a single pass, memory is the limit.
-  const bool two_streams = passes == 1 && !panel.as_one_stream;
-  const size_t distance = passes > 1 ? ChunkBlocks * sizeof(Block) : two_streams ? 0 : 4 << 10;
+  Streaming streaming = passes == 1 ? panel.tuning.streaming : Streaming::kOneStream;
+  // A block of several groups is not read in order, and the hardware loses track of it.
+  if (streaming == Streaming::kHardware && Block::kGroups > 1) streaming = Streaming::kTwoStreams;
+  const size_t distance = passes > 1                           ? ChunkBlocks * sizeof(Block)
+                          : streaming == Streaming::kOneStream ? 4 << 10
+                                                               : 0;
   for (int first = 0; first < panel.blocks; first += ChunkBlocks) {
     const int count = lesser(ChunkBlocks, panel.blocks - first);
     // Panels lie end to end, so past this one is the one that this thread is likely to take next.
     const uintptr_t ahead = uintptr_t(blocks + first) + distance;
     Prefetcher prefetcher{ahead, ahead + count * sizeof(Block),
-                          (kLines + steps - 1) / steps * kCacheLine, two_streams};
+                          (kLines + steps - 1) / steps * kCacheLine, streaming};
     body(blocks + first, first, count, prefetcher);
   }
 }

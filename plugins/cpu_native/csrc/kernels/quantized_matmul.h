@@ -96,7 +96,8 @@ void multiply_quantized(const Panel& panel, const void* prepared, int tokens, fl
         const auto* x =
             static_cast<const GroupFor<Block>*>(prepared) + first * Block::kGroups * Tile::kTokens;
         if constexpr (Block::kBits < 8) {
-          if (tokens > (std::is_same_v<Block, Int4Block> ? Int4Tokens : kPackedTokens)) {
+          const int int4_tokens = greater(Int4Tokens, panel.tuning.packed_tokens);
+          if (tokens > (std::is_same_v<Block, Int4Block> ? int4_tokens : kPackedTokens)) {
             alignas(kCacheLine) Unpacked<Block> unpacked[kChunk * Block::kGroups];
             count *= Block::kGroups;
             for (int g = 0; g < count; g++) {

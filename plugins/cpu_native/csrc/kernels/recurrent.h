@@ -38,11 +38,16 @@ class DeltaWalk {
     for (int token = 0; token < strip_.tokens; token++) {
       const int32_t row = strip_.targets[token];
       float* target = row < 0 ? nullptr : strip_.states + row * strip_.state_stride;
-      float* to = target && is_whole && token + 1 == strip_.tokens ? target : held_;
       prefetch_token(lesser(token + 2, strip_.tokens - 1));
-      update(token, from, to, token ? uintptr_t(held_) : next + size_ * kCacheLine);
-      if (target && to != target) copy_rows(held_, kStripColumns, target, strip_.width);
-      from = to;
+      const uintptr_t ahead = token ? uintptr_t(held_) : next + size_ * kCacheLine;
+      if (target && is_whole && token + 1 == strip_.tokens && uintptr_t(target) % kCacheLine == 0) {
+        update<S::stream>(token, from, target, ahead);
+        S::end_streaming();
+      } else {
+        update<store<Floats>>(token, from, held_, ahead);
+        if (target) copy_rows(held_, kStripColumns, target, strip_.width);
+        from = held_;
+      }
     }
   }
 
@@ -81,6 +86,7 @@ class DeltaWalk {
     }
   }
 
+  template <auto Store>
   void update(int token, const float* from, float* to, uintptr_t ahead) {
     const DeltaGates gates = strip_.gates[token];
     const size_t row = token * strip_.stride;
@@ -102,7 +108,7 @@ class DeltaWalk {
         TREADLE_UNROLL
         for (int v = 0, at = i * kStripColumns + column; v < kVectors; v++, at += kLanes) {
           const Floats state = S::fma(k, changes[v], load<Floats>(from + at) * gates.decay);
-          store(to + at, state);
+          Store(to + at, state);
           outputs[v] = S::fma(q, state, outputs[v]);
           recalled[v] = S::fma(next, state, recalled[v]);
         }

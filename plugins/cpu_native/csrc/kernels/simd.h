@@ -101,6 +101,11 @@ struct Generic {
   static TREADLE_INLINE Ints in_register(Ints value) { return value; }
   static TREADLE_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
+  // Stores to an aligned address that will not be read soon, and so need not be fetched first.
+  // Other threads may count on such stores only after end_streaming().
+  static TREADLE_INLINE void stream(float* to, Floats value) { store(to, value); }
+  static TREADLE_INLINE void end_streaming() {}
+
   static TREADLE_INLINE Words load_halves(const void* from) {
     return __builtin_convertvector(load<Halves>(from), Words);
   }

@@ -12,6 +12,9 @@ struct Avx256 : Generic<8> {
     return _mm256_fmadd_ps(a, b, c);
   }
 
+  static TREADLE_INLINE void stream(float* to, Floats value) { _mm256_stream_ps(to, value); }
+  static TREADLE_INLINE void end_streaming() { _mm_sfence(); }
+
   static TREADLE_INLINE Words load_halves(const void* from) {
     return Words(_mm256_cvtepu16_epi32(load<__m128i>(from)));
   }

@@ -15,6 +15,9 @@ struct Avx512 : Generic<16> {
     return _mm512_fmadd_ps(a, b, c);
   }
 
+  static TREADLE_INLINE void stream(float* to, Floats value) { _mm512_stream_ps(to, value); }
+  static TREADLE_INLINE void end_streaming() { _mm_sfence(); }
+
   static TREADLE_INLINE Words load_halves(const void* from) {
     return Words(_mm512_cvtepu16_epi32(load<__m256i>(from)));
   }
