@@ -236,3 +236,39 @@ def test_a_lower_priority_goes_first_and_is_pre_empted_last():
         assert urgent.is_running or urgent.finish_reason
     assert rig.scheduler.stats.preemptions
     assert not old.finish_reason
+
+
+@pytest.mark.parametrize("state_slots", [3, 4, 5])
+def test_a_sequence_is_not_admitted_only_to_be_pre_empted_for_want_of_a_state(state_slots):
+    rig = roomy(state_slots=state_slots)
+    for token in range(1, 6):
+        rig.add([token] * 100, max_tokens=20)
+    rig.finish()
+    assert rig.scheduler.stats.preemptions == 0
+
+
+def test_a_system_prompt_is_reused_where_no_end_token_closes_it():
+    """gpt-oss's messages all open with one token, and close with one that ends no reply."""
+    rig, system = roomy(window=20), [8, *SYSTEM[:-1], 8]
+    ask(rig, system + [4, 5] * 150)
+    assert ask(rig, [*system, 7, 7, 7]).cached_tokens > len(system) - SIZE
+
+
+def test_a_long_run_of_tool_calls_keeps_a_state_near_its_start():
+    """The user's next message makes a template drop all the thoughts since their last one."""
+    rig, prompt = roomy(state_slots=24), [1] * 60 + [END] + [2] * 60 + [END] + SYSTEM * 3
+    asked = list(prompt)
+    for _ in range(30):
+        prompt = [*ask(rig, prompt, max_tokens=12).tokens, END, *[3] * 12, END]
+    assert ask(rig, [*asked, 7, 7, 7]).cached_tokens >= 0.9 * len(asked)
+
+
+def test_blocks_that_are_computed_again_stay_cached_as_long_as_new_ones():
+    rig = roomy(state_slots=4)
+    first = ask(rig, SYSTEM * 2, max_tokens=1)
+    for token in (4, 5):  # these evict its states, but not its blocks
+        ask(rig, [token] * 60)
+    assert ask(rig, [6] * 900, max_tokens=1).cached_tokens == 0
+    assert ask(rig, list(first.job.prompt), max_tokens=1).cached_tokens == 0
+    ask(rig, [7] * 1200, max_tokens=1)
+    assert rig.cache.match(first.cache, len(SYSTEM) * 2).known == len(SYSTEM) * 2 // SIZE * SIZE

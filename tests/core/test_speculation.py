@@ -67,6 +67,12 @@ def test_the_length_of_a_draft_can_be_capped(qwen):
     assert engine.stats.drafts < engine.stats.draft_tokens <= 2 * engine.stats.drafts
 
 
+def test_nothing_drafts_where_a_compiling_device_leaves_the_model_to_the_interpreter(qwen):
+    model = model_of(qwen)
+    assert start(model).speculator
+    assert not start(replace(model, interpreted_because="an op is not declared")).speculator
+
+
 def test_a_draft_model_that_fails_fails_no_request(qwen, caplog):
     model, job = model_of(qwen), jobs()[0]
     wanted, engine = alone(model, job), drafting(model, qwen)

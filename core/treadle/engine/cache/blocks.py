@@ -94,11 +94,16 @@ class BlockPool:
             self._blank.append(block)
 
     def remember(self, prefix: Prefix, block: int) -> bool:
-        """Records that `block` holds this prefix's end. False if another already does."""
-        if self in prefix.blocks:
+        """Records that `block` holds this prefix's end. False if another already did."""
+        other = prefix.blocks.get(self)
+        if other in self._idle:
+            # The one in use takes over. The other would be evicted, and leave a gap in the prefix.
+            del self._idle[other], self._prefixes[other]
+            self._blank.append(other)
+        elif other is not None:
             return False
         prefix.blocks[self], self._prefixes[block] = block, prefix
-        return True
+        return other is None
 
     def refresh(self, prefix: Prefix) -> None:
         """Its block here, if it has one, becomes the last to be evicted."""

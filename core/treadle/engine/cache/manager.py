@@ -15,12 +15,14 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from treadle.engine.cache.blocks import BlockPool, Prefix
-from treadle.engine.cache.size import CacheShape
+from treadle.engine.cache.size import STATES_IN_A_STEP, CacheShape
 from treadle.messages import Job
 
 # A reply's last snapshots are kept. The very last may lie past a stop string.
 _REPLY_SNAPSHOTS = 2
 _BOUNDARIES = 2  # at each end of a prompt
+# A conversation keeps older snapshots this far apart, so nine tenths of any part can be reused.
+_SPACING = 1.1
 
 
 @dataclass(eq=False, slots=True)
@@ -84,7 +86,8 @@ class CacheManager:
             return
         own.root = self._roots.setdefault(job.cache_salt, Prefix())
         if self._states or any(group.window for group in self._groups):
-            own.snapshots = set(map(self._whole_blocks, _likely_branches(job)))
+            branches = _likely_branches(job, are_cheap=not self._states)
+            own.snapshots = set(map(self._whole_blocks, branches))
 
     def match(self, own: Allocation, reusable: int) -> Match:
         """The longest cached prefix, within `reusable` tokens, that every layer can go on from."""
@@ -132,7 +135,10 @@ class CacheManager:
             more = self._blocks_wanted(group, computed, len(own.tokens)) - len(tables[-1])
             held.append((group.pool, shared, more))
         if self._states:
-            held.append((self._states, [parent.blocks[self._states]] if prefixes else [], 1))
+            # It takes the two slots that its next steps need, or the next would pre-empt it.
+            shared = [parent.blocks[self._states]] if prefixes else []
+            spares = STATES_IN_A_STEP - sum(map(self._states.is_idle, shared))
+            held.append((self._states, shared, spares))
         if any(sum(map(pool.is_idle, shared)) + more > pool.free for pool, shared, more in held):
             return None
 
@@ -143,6 +149,8 @@ class CacheManager:
         own.prefixes, own.tables, own.computed = list(prefixes), tables, computed
         own.state = parent.blocks[self._states] if self._states and prefixes else -1
         self._refresh_snapshots(own)
+        if self._states:
+            own.spare_states = [self._states.allocate() for _ in range(spares)]
         # Two sequences have parted here, so a third may well do so too.
         own.snapshots.add(match.known)
         self.reserve(own)
@@ -207,6 +215,11 @@ class CacheManager:
 
     def _refresh_snapshots(self, own: Allocation) -> None:
         """Or a long conversation would see its own system prompt's snapshot grow old and go."""
+        kept = 0
+        for blocks, prefix in enumerate(own.prefixes, start=1):
+            if self._states and self._states in prefix.blocks and blocks >= kept * _SPACING:
+                self._states.refresh(prefix)
+                kept = blocks
         for length in sorted(own.snapshots, reverse=True):
             if not 0 < length <= own.computed:
                 continue
@@ -251,10 +264,12 @@ def _release_states(own: Allocation, states: BlockPool, keep: int) -> None:
     own.state, own.spare_states, own.targets = keep, [], {}
 
 
-def _likely_branches(job: Job) -> Iterator[int]:
+def _likely_branches(job: Job, are_cheap: bool) -> Iterator[int]:
     """The lengths at which a later prompt may part from this one."""
-    # A template closes each message with a token that also ends a reply.
-    boundaries = (np.flatnonzero(np.isin(job.prompt, job.end_tokens)) + 1).tolist()
-    yield from (*boundaries[:_BOUNDARIES], *boundaries[-_BOUNDARIES:])
+    # Most templates close each message with a token that also ends a reply. gpt-oss's does not, but
+    # opens each with the prompt's first token, which in plain text may be any word.
+    for marks in (job.end_tokens, job.prompt[:1] if are_cheap else []):
+        boundaries = (np.flatnonzero(np.isin(job.prompt[1:], marks)) + 2).tolist()
+        yield from (*boundaries[:_BOUNDARIES], *boundaries[-_BOUNDARIES:])
     yield len(job.prompt) * 15 // 16  # another question about the same long text
     yield len(job.prompt) - 1  # the same prompt, whose last token is always computed

@@ -8,17 +8,21 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from treadle.backend import ALL_FORMATS
 from treadle.config import EngineConfig, format_size, parse_size
 from treadle.errors import TreadleError
 
 _log = logging.getLogger(__name__)
 _USUAL_BYTES = 4_000_000_000
 _USUAL_SEQUENCES, _USUAL_TOKENS, _AMPLE_CONTEXT = 16, 2048, 8192
-_STATES_IN_A_STEP = 2  # one is read and another written
+STATES_IN_A_STEP = 2  # one is read and another written
 _STATES_FOR_EACH = 4  # with those of its snapshots that matter most
 _ROOM_FOR_SNAPSHOTS = 2  # times what --max-num-seqs sequences hold, where memory allows
+# Each guess of a draft takes a state too, and one sequence's must not evict its own snapshots.
+_FEWEST_WITH_STATES = 6  # sequences' worth
 WARM_UP_TOKENS = 64
 _WEIGHTS_SHARE = 0.95  # loading, the steps and the least of caches need the rest
+_FOUR_BIT_BYTES = 0.62  # for each value of a whole model, whose head and some layers have more bits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,8 +81,14 @@ def check_weights_fit(
     if sum(asked.values()) <= room:
         return
     totals = {format: sum(sizes(format).values()) for format in ("bf16", "sym_int8", "sym_int4")}
+    is_quantized = any(ALL_FORMATS[format].bits < 16 for format in sizes("bf16"))
     if fitting := next((format for format, total in totals.items() if total <= room), None):
         remedy = f"Use --load-in-low-bit {fitting}, which takes {format_size(totals[fitting])}"
+    elif is_quantized and (rounded := _in_four_bits(asked)) <= room:
+        remedy = (
+            "They are quantized already, and keep their format. Use a file in Q4_K_M, or the "
+            f"unquantized model with --load-in-low-bit sym_int4: about {format_size(rounded)}"
+        )
     else:
         remedy = f"No format takes under {format_size(totals['sym_int4'])}: use a smaller model"
     raise TreadleError(
@@ -86,6 +96,11 @@ def check_weights_fit(
         f"is room for {format_size(room)} of them in the {format_size(memory)} that is free"
         f"{' (see --gpu-memory-utilization)' if on_card else ''}. {remedy}."
     )
+
+
+def _in_four_bits(sizes: dict[str, int]) -> int:
+    values = sum(size / ALL_FORMATS[format].bytes_per_value for format, size in sizes.items())
+    return int(values * _FOUR_BIT_BYTES)
 
 
 def plan_cache(
@@ -113,7 +128,7 @@ def plan_cache(
             "Raise --kv-cache-memory or lower --max-model-len."
         )
     # One very long context must not leave the others without their windows and states.
-    most_others = _ROOM_FOR_SNAPSHOTS * config.max_num_seqs
+    most_others = _most_others(config, costs)
     for_others = min(size // 4, min(_USUAL_SEQUENCES, most_others) * needs.each_more(context))
     if not config.max_model_len:
         beside_others = needs.longest_context(size - for_others, context)
@@ -125,7 +140,19 @@ def plan_cache(
             *(fitting, context),
         )
     shape = needs.divide(size, fitting, for_others, most_others)
+    if 0 < shape.state_slots < STATES_IN_A_STEP + _STATES_FOR_EACH:
+        _log.warning(
+            "The cache holds only %d recurrent states, so requests take turns and little of a "
+            "prompt is reused. Raise --kv-cache-memory or lower --max-model-len.",
+            shape.state_slots,
+        )
     return CachePlan(shape, needs.bytes_of(shape.blocks, shape.state_slots), fitting, reason)
+
+
+def _most_others(config: EngineConfig, costs: CacheCosts) -> int:
+    """The sequences whose windows and states are worth room, beside one of a whole context."""
+    fewest = _FEWEST_WITH_STATES if costs.state_bytes else 0
+    return max(fewest, _ROOM_FOR_SNAPSHOTS * config.max_num_seqs)
 
 
 def _choose_size(
@@ -144,18 +171,21 @@ def _choose_size(
                 f"{format_size(spare)}. Lower it."
             )
         return size, "set by --kv-cache-memory"
-    each = one_context + _ROOM_FOR_SNAPSHOTS * needs.each_more(context)
-    limits = [(config.max_num_seqs * each, "all that --max-num-seqs can fill")]
+    each_more = needs.each_more(context)
+    filled = config.max_num_seqs * one_context + _most_others(config, needs.costs) * each_more
+    limits = [(filled, "all that --max-num-seqs can fill")]
     if on_card:
         share = usable_memory(config, memory, on_card) - weight_bytes
         limits.append((max(0, share), "what --gpu-memory-utilization leaves"))
     else:
-        whole = one_context + _USUAL_SEQUENCES * needs.each_more(context)
+        whole = one_context + _USUAL_SEQUENCES * each_more
         limits.append(max((_USUAL_BYTES, "the default"), (whole, "one whole context")))
         room = (spare // 2, "half of the memory that the weights leave")
-        # A context that was asked for may take more than half, if it fits.
-        asked = config.max_model_len and one_context <= spare * 0.9
-        limits.append(max(room, (one_context if asked else 0, "one whole context")))
+        # A context that was asked for may take more than half, if it fits, and a few snapshots too.
+        most = int(spare * 0.9)
+        asked = config.max_model_len and one_context <= most
+        least = min(most, one_context + _FEWEST_WITH_STATES * each_more)
+        limits.append(max(room, (least if asked else 0, "one whole context")))
     return min(limits)
 
 
@@ -171,7 +201,7 @@ class _Needs:
         return in_blocks + state_slots * self.costs.state_bytes
 
     def one_sequence(self, context: int) -> int:
-        return self.bytes_of(self._least_blocks(context), _STATES_IN_A_STEP)
+        return self.bytes_of(self._least_blocks(context), STATES_IN_A_STEP)
 
     def each_more(self, context: int) -> int:
         """The windows and states of one more sequence."""
@@ -189,7 +219,7 @@ class _Needs:
         more = 0.0
         if each := self.each_more(context):
             more = min(max(left / (each + usual), min(left, for_others) / each), most_sequences)
-        slots = _STATES_IN_A_STEP + int(more * _STATES_FOR_EACH) if costs.state_bytes else 0
+        slots = STATES_IN_A_STEP + int(more * _STATES_FOR_EACH) if costs.state_bytes else 0
         blocks = [
             least + int(more * (least - 1)) if window else least
             for least, window in zip(self._least_blocks(context), costs.windows, strict=True)

@@ -27,7 +27,9 @@ def open_speculator(
     method = config.speculative_method
     if method == "off":
         return None
-    if not model.device.batch_invariant:
+    # A device that compiles vouches for that step, and not for PyTorch's ops in the interpreter.
+    is_vouched_for = not (model.interpreted_because and model.kernels.compile_hook)
+    if not (model.device.batch_invariant and is_vouched_for):
         if method in ("draft", "mtp") or config.draft_config:
             _log.warning(
                 "Speculation stays off: on the %s backend, a draft could change the output.",
