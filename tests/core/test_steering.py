@@ -1,10 +1,12 @@
 """bad_words, allowed_token_ids and thinking_token_budget, and the prompts of fill in the middle."""
 
+import shutil
+
 import msgspec
 import pytest
 
 from tests.support import chat_models, engines, models
-from treadle import InvalidRequestError, SamplingParams, TreadleError
+from treadle import LLM, InvalidRequestError, SamplingParams, TreadleError
 from treadle.config import EngineConfig
 from treadle.messages import Update
 from treadle.text.chat import Chat
@@ -113,6 +115,15 @@ def test_max_tokens_is_cut_to_what_fits_unless_requests_are_strict():
             frontend.prepare(prompt, params, options)
         assert (caught.value.prompt_tokens, caught.value.max_model_len) == (len(prompt), 4096)
     assert frontend.count_chat(Chat(messages=[{"role": "user", "content": "a" * 5000}])) == 5019
+
+
+def test_a_models_suppressed_tokens_are_drawn_only_if_a_request_names_them(qwen, tmp_path):
+    (a, b), folder = ids("ab"), shutil.copytree(qwen, tmp_path / "model")
+    models.edit_json(folder / "generation_config.json", suppress_tokens=[a, 10**6])
+    settings = {"max_tokens": 3, "temperature": 0, "logit_bias": {a: 100, b: 60}}
+    llm = LLM(str(folder), threads=1)
+    assert llm.generate("c", SamplingParams(**settings))[0].text == "bbb"
+    assert llm.generate("c", SamplingParams(**settings, allowed_token_ids=[a]))[0].text == "aaa"
 
 
 def test_generation_defaults_can_be_overridden():

@@ -13,6 +13,7 @@ from treadle.sampling_params import SamplingParams
 @dataclass(frozen=True, kw_only=True)
 class Defaults:
     end_tokens: frozenset[int]
+    suppressed: frozenset[int] = frozenset()  # Gemma 4 would write its images' markers otherwise
     max_new_tokens: int | None = None
     temperature: float = 1
     top_k: int = 0
@@ -33,7 +34,7 @@ def read_defaults(
     generation_config: str = "auto",
     overrides: Mapping[str, Any] | None = None,
 ) -> Defaults:
-    """`generation_config` is auto, vllm or a folder. The model's end tokens hold with each."""
+    """`generation_config` is auto, vllm or a folder. End and suppressed tokens hold with each."""
     own = [folder / _FILE] if (folder / _FILE).exists() else []
     chosen = {"auto": own, "vllm": []}.get(generation_config)
     if chosen is None:
@@ -53,9 +54,12 @@ def read_defaults(
                 f"{_OVERRIDES} cannot set {min(unknown)}. "
                 f"It takes {', '.join((*_SAMPLING, *_OTHER_OVERRIDES))}."
             )
-        ends.update(_named_ends(overrides, _OVERRIDES))
+        ends.update(_ids(overrides, "eos_token_id", _OVERRIDES))
         sampling |= _sampling(overrides, _OVERRIDES)
-    return Defaults(end_tokens=frozenset(ends), **sampling)
+    suppressed = (_ids(read_json(path), "suppress_tokens", str(path)) for path in (*own, *chosen))
+    return Defaults(
+        end_tokens=frozenset(ends), suppressed=frozenset().union(*suppressed), **sampling
+    )
 
 
 def _sampling(given: Mapping[str, Any], source: str) -> dict[str, Any]:
@@ -76,12 +80,12 @@ def _end_tokens(path: Path) -> list[int]:
     settings = read_json(path)
     if "eos_token_id" not in settings and isinstance(settings.get("text_config"), dict):
         settings = settings["text_config"]
-    return _named_ends(settings, str(path))
+    return _ids(settings, "eos_token_id", str(path))
 
 
-def _named_ends(settings: Mapping[str, Any], source: str) -> list[int]:
-    ends = whole_numbers(settings.get("eos_token_id"))
-    ends = [end for end in (ends if isinstance(ends, list) else [ends]) if end is not None]
-    if not all(isinstance(end, int) for end in ends):
-        raise TreadleError(f"In {source}, eos_token_id must be a token id or a list of them.")
-    return ends
+def _ids(settings: Mapping[str, Any], name: str, source: str) -> list[int]:
+    ids = whole_numbers(settings.get(name))
+    ids = [token for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
+    if not all(isinstance(token, int) for token in ids):
+        raise TreadleError(f"In {source}, {name} must be a token id or a list of them.")
+    return ids

@@ -180,6 +180,8 @@ class Frontend:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         bias = dict(params.logit_bias)
         bad_words = bad_word_tokens(params.bad_words, self.tokenizer)
+        suppressed = sorted(defaults.suppressed.difference(allowed))
+        bad_words += [[token] for token in suppressed if 0 <= token < self.limits.vocab_size]
         budget = self._budgets.of(params.thinking_token_budget, markup)
         jobs = (
             Job(
