@@ -46,6 +46,7 @@ _COUNTS = (
     "max_num_batched_tokens",
     "max_num_seqs",
     "threads",
+    "tensor_parallel_size",
     "num_speculative_tokens",
 )
 _JSON_OBJECTS = ("hf_overrides", "default_chat_template_kwargs", "override_generation_config")
@@ -81,6 +82,7 @@ class EngineConfig:
     max_num_batched_tokens: int = 512
     max_num_seqs: int = 128
     threads: int | None = None
+    tensor_parallel_size: int = 1
     speculative_method: str = "auto"
     speculative_model: str | None = None
     num_speculative_tokens: int | None = None

@@ -3,13 +3,26 @@
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 _ROOT = Path("/")
+Core = frozenset[int]  # the CPUs that are threads of one core
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumaNode:
+    cores: tuple[Core, ...]
+    memory: int | None = None  # bytes that can be allocated on it, if that is known
+    number: int | None = None  # the system's; None for cores that are not just one node's
+
+    @property
+    def cpus(self) -> frozenset[int]:
+        return frozenset().union(*self.cores)
 
 
 def choose_threads(root: Path = _ROOT, cpus: set[int] | None = None) -> tuple[int, str]:
@@ -24,6 +37,48 @@ def choose_threads(root: Path = _ROOT, cpus: set[int] | None = None) -> tuple[in
         # Rounded down: a thread that is throttled mid-step stalls all the others.
         return max(1, int(quota)), f"the cgroup allows {quota:g} CPUs"
     return cores, f"one for each physical core among {len(cpus)} allowed CPUs"
+
+
+def choose_nodes(count: int) -> tuple[NumaNode, ...]:
+    """The first that have an allowed CPU, which may be too few. One stands for all the cores."""
+    nodes = read_nodes(_ROOT, os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if count == 1:
+        return (NumaNode(cores=tuple(core for node in nodes for core in node.cores)),)
+    return tuple(nodes[:count])
+
+
+def read_nodes(root: Path, allowed: Set[int]) -> list[NumaNode]:
+    """Those with an allowed CPU. A machine that does not describe its nodes is one."""
+    system = root / "sys/devices/system"
+    folders = sorted((system / "node").glob("node[0-9]*"), key=lambda path: int(path.name[4:]))
+    listed = ((parse_cpus(_read(folder / "cpulist")) & allowed, folder) for folder in folders)
+    nodes = [
+        NumaNode(cores=_cores(system, cpus), memory=_free_memory(path), number=int(path.name[4:]))
+        for cpus, path in listed
+        if cpus
+    ]
+    return nodes or [NumaNode(cores=_cores(system, allowed))]
+
+
+def parse_cpus(text: str) -> set[int]:
+    """A list like 0-3,8,10-11."""
+    runs = ([int(end) for end in run.split("-")] for run in text.split(",") if run)
+    return {cpu for run in runs for cpu in range(min(run), max(run) + 1)}
+
+
+def _cores(system: Path, cpus: Set[int]) -> tuple[Core, ...]:
+    def core_of(cpu: int) -> Core:
+        siblings = parse_cpus(_read(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"))
+        return frozenset(siblings & cpus | {cpu})
+
+    return tuple(sorted(set(map(core_of, cpus)), key=min))
+
+
+def _free_memory(node: Path) -> int | None:
+    sizes = dict(re.findall(r"(\S+): +(\d+) kB", _read(node / "meminfo")))
+    # Cached files make way for an allocation.
+    usable = ("MemFree", "Active(file)", "Inactive(file)")
+    return 1024 * sum(int(sizes.get(name, 0)) for name in usable) or None
 
 
 def available_memory(root: Path = _ROOT) -> int:

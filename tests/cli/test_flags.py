@@ -86,7 +86,6 @@ def test_an_ipex_llm_start_script_keeps_its_meaning():
         "--disable-async-output-proc",
         "--distributed-executor-backend",
         "--enforce-eager",
-        "--tensor-parallel-size",
         "--trust-remote-code",
     ]
 
@@ -105,8 +104,8 @@ def test_quantization_fp8_quantizes_as_in_vllm():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("m --tensor-parallel-size 2", "--tensor-parallel-size can only be 1"),
-        ("m -tp 4", "Use --data-parallel-size .* --distributed-executor-backend ray"),
+        ("m --pipeline-parallel-size 2", "--pipeline-parallel-size can only be 1"),
+        ("m -pp 4", "--data-parallel-size .* --distributed-executor-backend ray"),
         ("m --ray-address auto", "need --distributed-executor-backend ray"),
         ("m --distributed-executor-backend ray -dp 3 --max-replicas 2", "up to --max-replicas"),
         ("m --enable-lora", "--enable-lora is not supported. Merge"),
@@ -212,7 +211,7 @@ def test_the_command_line_overrides_the_file_which_overrides_the_environment(rea
         ("- port", "not a YAML mapping"),
         ("port: 1\napi-key: 'secret", "not YAML on line 2"),
         ("api-key:", "is empty"),
-        ("tensor-parallel-size: 2", "can only be 1"),
+        ("pipeline-parallel-size: 2", "can only be 1"),
         ("nnodes: 2", "An engine holds the whole model"),
         ("config: other.yaml", "unknown key"),
     ],

@@ -6,19 +6,21 @@ import pytest
 import torch
 
 from tests.support import backends
-from treadle.backend import ALL_FORMATS, Attention, CacheSpec, Weight
+from treadle.backend import ALL_FORMATS, Attention, CacheSpec, Setup, Weight
 from treadle.contract.inputs import indexes
 from treadle.contract.sampler import make_draws
 from treadle.contract.weights import encode
+from treadle.runtime.plugins import load_plugin
 from treadle_cpu_native import _native
 from treadle_cpu_native.kernels import PackedWeights
+from treadle_cpu_native.threads import Runtime
 
 SILU = _native.Function.silu
 
 
 @pytest.fixture(scope="module")
 def runtime():
-    return _native.Runtime(backends.tiers()[0], 2)
+    return Runtime(Setup(device=load_plugin("cpu_native").probe.devices[0], threads=2))
 
 
 @pytest.fixture(scope="module")

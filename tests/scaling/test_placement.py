@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from treadle import TreadleError
 from treadle.config import EngineConfig
+from treadle.resources import parse_cpus
 from treadle.workers.cards import find_cards
-from treadle.workers.placement import divide, parse_cpus
+from treadle.workers.placement import divide, whole_nodes
 
 MB = 1 << 20
 
@@ -56,6 +57,14 @@ def test_interleaved_sparse_and_memory_only_nodes(tmp_path):
     root = machine(tmp_path, {0: "0,2,4", 2: "", 10: "1,3,5", 3: "6"})
     assert shares(root, range(6), "auto") == [([0, 2, 4], 3), ([1, 3, 5], 3)]
     assert shares(root, range(7), 2) == [([0, 2, 4], 3), ([1, 3, 5, 6], 4)]
+
+
+def test_engines_that_are_split_get_that_many_whole_nodes_each(tmp_path):
+    root = machine(tmp_path, {number: f"{2 * number}-{2 * number + 1}" for number in range(5)})
+    count, cpus = whole_nodes(root, set(range(10)), "auto", 2)
+    assert shares(root, cpus, count) == [([0, 1, 2, 3], 4), ([4, 5, 6, 7], 4)]
+    with pytest.raises(TreadleError, match="needs 6 NUMA nodes, and the allowed CPUs are on 5"):
+        whole_nodes(root, set(range(10)), 3, 2)
 
 
 def test_only_allowed_cpus_are_used(two_sockets):

@@ -48,7 +48,7 @@ def bound_cpus(environment: Mapping[str, str]) -> set[int]:
     if not re.fullmatch(r"\d{1,5}(-\d{1,5})?(,\d{1,5}(-\d{1,5})?)*", text):
         raise TreadleError(f"{_BIND} is {text!r}. Give one list of CPUs, such as 0-7,16-23.")
 
-    from treadle.workers.placement import parse_cpus  # slow to import
+    from treadle.resources import parse_cpus  # slow to import
 
     cpus = parse_cpus(text)
     if missing := cpus - os.sched_getaffinity(0):

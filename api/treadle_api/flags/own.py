@@ -59,6 +59,7 @@ def _model() -> list[Flag]:
 
 
 def _hardware() -> list[Flag]:
+    nodes = "on a CPU, split the model among this many NUMA nodes"
     backends = ", ".join(installed_backends())
     option = "one of a backend's own settings, which `treadle doctor` lists; repeatable"
     return [
@@ -67,6 +68,7 @@ def _hardware() -> list[Flag]:
         _flag("--device", "such as cpu, xpu or xpu:1", metavar="NAME"),
         _flag("--cpu-isa", "force a tier of kernels, such as avx2", metavar="TIER"),
         _flag("--threads", "by default, one for each physical core that is allowed", **_COUNT),
+        _flag("--tensor-parallel-size -tp", nodes, type=values.positive, metavar="N"),
         _flag("--dtype", "the least precision for activations", metavar="TYPE"),
     ]
 

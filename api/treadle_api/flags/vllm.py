@@ -91,8 +91,9 @@ _REFUSED = {
     ),
 }
 _ONE_ENGINE = (
-    "An engine holds the whole model. Use --data-parallel-size for one on each socket or card, "
-    "with --distributed-executor-backend ray for several machines"
+    "An engine holds the whole model. Use --tensor-parallel-size to give it several NUMA nodes, or "
+    "--data-parallel-size for one on each socket or card, with --distributed-executor-backend ray "
+    "for several machines"
 )
 # Whole families, refused by the first pattern that a name matches.
 _LACKING = {
@@ -140,7 +141,6 @@ _LACKING = {
 }
 # Accepted with the values that ask for what Treadle does anyway.
 _ONLY = {
-    "tensor-parallel-size": (("1",), _ONE_ENGINE),
     "pipeline-parallel-size": (("1",), _ONE_ENGINE),
     "decode-context-parallel-size": (("1",), _ONE_ENGINE),
     "prefill-context-parallel-size": (("1",), _ONE_ENGINE),
@@ -156,7 +156,6 @@ _ONLY = {
     "ssl-cert-reqs": (("0",), "Check clients' certificates in a reverse proxy"),
 }
 _SHORT = {
-    "tensor-parallel-size": "-tp",
     "pipeline-parallel-size": "-pp",
     "decode-context-parallel-size": "-dcp",
     "prefill-context-parallel-size": "-pcp",

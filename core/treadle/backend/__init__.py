@@ -11,6 +11,8 @@ from treadle.backend.kernels import (
     Draws,
     GroupPages,
     Matmul,
+    OpProfile,
+    Profiler,
     Sampler,
     Step,
     WeightLoader,
@@ -57,7 +59,7 @@ from treadle.backend.weights import (
     WeightFormat,
 )
 from treadle.errors import TreadleError
-from treadle.resources import available_memory
+from treadle.resources import NumaNode, available_memory
 
 __all__ = [
     "ALL_FORMATS",
@@ -91,8 +93,11 @@ __all__ = [
     "Linear",
     "Matmul",
     "Multiply",
+    "NumaNode",
     "Op",
+    "OpProfile",
     "Probe",
+    "Profiler",
     "Program",
     "Reorder",
     "RmsNorm",

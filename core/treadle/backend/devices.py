@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from treadle.backend.program import Op
+from treadle.resources import NumaNode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,7 @@ class Device:
     formats: tuple[str, ...]
     cache_dtypes: tuple[str, ...]
     batch_invariant: bool = False  # a row's logits depend on neither its batch nor the threads
+    splits_by_node: bool = False  # it can share a model out among the `nodes` of a Setup
     # What `treadle_compile` promises to compile: these very classes, and no subclass of them.
     # Without a declaration it is offered BASIC_OPS, and may decline a program.
     ops: frozenset[type[Op]] | None = field(default=None, repr=False)
@@ -45,3 +47,5 @@ class Setup:
     threads: int
     dtype: str = "auto"  # the least precision that the user accepts for activations
     options: Mapping[str, str] = field(default_factory=dict, hash=False)  # from --backend-option
+    # The cores that the threads may use, as one item unless the model is to be split among nodes.
+    nodes: tuple[NumaNode, ...] = field(default=(), repr=False)

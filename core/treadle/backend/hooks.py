@@ -14,6 +14,7 @@ from treadle.backend.kernels import (
     CacheOps,
     Caches,
     Matmul,
+    Profiler,
     Sampler,
     Step,
     WeightLoader,
@@ -75,3 +76,7 @@ class Hooks(Protocol):
     @_hookspec
     def treadle_sampler(self, runtime: Any) -> Sampler | None:
         """Draw tokens from logits."""
+
+    @_hookspec
+    def treadle_profiler(self, runtime: Any) -> Profiler | None:
+        """Time the ops of a compiled step, for `treadle bench --profile`."""

@@ -4,6 +4,7 @@ Activations are float32 CPU tensors, indexes are int32, and all are contiguous. 
 none of its arguments but the cache, and what it returns belongs to the caller.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -124,3 +125,21 @@ class Step(Protocol):
 class Sampler(Protocol):
     def __call__(self, logits: Tensor, draws: Draws, /) -> Tensor:
         """A token for each row; -1 where the row holds NaN or +inf, or nothing but -inf."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpProfile:
+    name: str  # ops with the same name are added up
+    seconds: float = 0
+    bytes: float = 0  # of weights, cache and state, each counted once
+    products: float = 0  # multiply-adds
+    fork_joins: int = 0  # how often its work was handed out to threads and waited for
+    tasks: int = 0  # the pieces of that work, in all
+
+
+class Profiler(Protocol):
+    def run(self, step: Any, batch: Batch, /) -> tuple[Tensor, Sequence[OpProfile]]:
+        """Run a step that this backend compiled. Return its logits, and what each op took."""
+
+    def peaks(self) -> tuple[float, float]:
+        """Measure the most bytes, and int8 multiply-adds, that a second allows. 0 is unknown."""

@@ -12,9 +12,10 @@ from treadle.contract.ops import against_the_formula
 from treadle.contract.small_model import usual_model
 from treadle.errors import TreadleError
 from treadle.models.planning import default_format
+from treadle.resources import choose_nodes
 from treadle.runtime.kernels import Kernels, loaded_format, open_kernels
 from treadle.runtime.plugins import Plugin, SkewError, as_unavailable
-from treadle.runtime.selection import Choice, rank_backends
+from treadle.runtime.selection import Choice, check_split, rank_backends
 
 _log = logging.getLogger(__name__)
 
@@ -32,15 +33,17 @@ def start_backend(
     `formats` and `ops` are the model's, where there is a model.
     """
     formats = formats or (default_format(config.load_in_low_bit),)
-    failure = ""
+    nodes, failure = choose_nodes(config.tensor_parallel_size), ""
     for choice in rank_backends(config, plugins, formats, ops):
         if failure:
             warn(failure)
+        check_split(config, choice, nodes, threads)
         setup = Setup(
             device=choice.device,
             threads=threads,
             dtype=config.dtype,
             options=config.backend_options,
+            nodes=nodes,
         )
         try:
             kernels = open_kernels(choice.plugin, setup)

@@ -27,7 +27,7 @@ from treadle.messages import Job, Limits
 from treadle.models.families import read_layout
 from treadle.models.loading import load_weights, open_checkpoint
 from treadle.models.planning import bytes_by_format, separate_unlike_parts, warn_of_unused
-from treadle.resources import choose_threads
+from treadle.resources import choose_nodes, choose_threads
 from treadle.runtime.executable import Executable
 from treadle.runtime.kernels import Kernels, loaded_format
 from treadle.runtime.selection import device_names, load_plugins
@@ -72,9 +72,7 @@ class _Source:
 def load_model(config: EngineConfig, folder: Path, memory: int | None = None) -> Model:
     """`memory` is this engine's share, where several divide the machine."""
     source = _with_prediction_head(config, folder) or _Source(config, folder)
-    threads, why_threads = (
-        (config.threads, "set by --threads") if config.threads else choose_threads()
-    )
+    threads, why_threads = _threads(config)
     plugins = load_plugins(config.backend, config.backend_options)
     ops = {type(op) for op in source.layout.program.ops}
     choice, kernels = start_backend(config, plugins, threads, formats=source.formats, ops=ops)
@@ -86,6 +84,17 @@ def load_model(config: EngineConfig, folder: Path, memory: int | None = None) ->
     _log.info("Backend: %s on %s, tier %s (%s)", name, device.name, device.tier, choice.reason)
     _log.info("Threads: %d (%s)", threads, why_threads)
     return _place(config, source, name, device, kernels, choice.cache_dtype)
+
+
+def _threads(config: EngineConfig) -> tuple[int, str]:
+    """And the reason, for the log."""
+    nodes = choose_nodes(config.tensor_parallel_size)
+    threads, why = choose_threads(cpus={cpu for node in nodes for cpu in node.cpus} or None)
+    if config.threads:
+        threads, why = config.threads, "set by --threads"
+    if len(nodes) > 1:
+        why += f"; the model is split among NUMA nodes {', '.join(str(n.number) for n in nodes)}"
+    return threads, why
 
 
 def _with_prediction_head(config: EngineConfig, folder: Path) -> _Source | None:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from treadle.backend import BASIC_OPS, WEIGHT_FORMATS, Device, Op
+from treadle.backend import BASIC_OPS, WEIGHT_FORMATS, Device, NumaNode, Op
 from treadle.config import EngineConfig
 from treadle.errors import TreadleError
 from treadle.runtime.discovery import installed_backends
@@ -89,6 +89,34 @@ def rank_backends(
         )
         for rank, (plugin, device) in enumerate(offers)
     ]
+
+
+def check_split(
+    config: EngineConfig, choice: Choice, nodes: Sequence[NumaNode], threads: int
+) -> None:
+    """Raises the reason why --tensor-parallel-size cannot be honoured."""
+    if (size := config.tensor_parallel_size) == 1:
+        return
+    if "cpu" not in device_names(choice.device):
+        problem = (
+            f"cannot be used on {choice.device.name}: a GPU holds the whole model. Use "
+            "--data-parallel-size for an engine on each card, or --device cpu"
+        )
+    elif not choice.device.splits_by_node:
+        problem = (
+            f"cannot be used, as the {choice.plugin.name} backend does not split a model among "
+            "NUMA nodes. Use --backend cpu_native, or --data-parallel-size for an engine on each"
+        )
+    elif len(nodes) < size:
+        problem = (
+            f"needs {size} NUMA nodes, and the allowed CPUs are on {max(1, len(nodes))}. "
+            "Lower it, or leave it out: one engine uses all of its cores anyway"
+        )
+    elif threads < size:
+        problem = f"needs a thread on each node, and there are {threads}. Raise --threads"
+    else:
+        return
+    raise TreadleError(f"--tensor-parallel-size {size} {problem}.")
 
 
 def usable_plugins(config: EngineConfig, plugins: Sequence[Plugin]) -> list[Plugin]:

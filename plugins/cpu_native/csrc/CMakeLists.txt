@@ -5,7 +5,8 @@ include(kernels.cmake)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS python/module.cpp python/bind_step.cpp)
+nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS python/module.cpp python/bind_step.cpp
+                    python/bind_runtime.cpp)
 target_link_libraries(_native PRIVATE treadle_kernels)
 
 # The plugin compares this stamp with its own version and stub, and so notices a stale library.

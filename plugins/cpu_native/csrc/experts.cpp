@@ -91,7 +91,7 @@ class Experts::Wave {
   }
 
   void add_to(const Matrix& x, const Matrix& out) const {
-    for_each_row([&](int row, const Choice& choice) {
+    for_each_row(x.columns, [&](int row, const Choice& choice) {
       prepare(for_gates_, row, x.row(choice.token));
       if (!share_inputs_) prepare(for_ups_, row, x.row(choice.token));
     });
@@ -99,7 +99,7 @@ class Experts::Wave {
     const Product first[] = {{for_gates_, experts_.gates_, gates_},
                              {for_ups_, experts_.ups_, ups_}};
     multiply(first);
-    for_each_row([&](int row, const Choice&) {
+    for_each_row(2 * gates_.columns, [&](int row, const Choice&) {
       const auto& [function, limit, sharpness] = experts_.gate_;
       float *gates = gates_.row(row), *ups = ups_.row(row);
       if (limit) clamp_gate(*limit, sharpness, gates_.columns, gates, ups);
@@ -131,8 +131,10 @@ class Experts::Wave {
 
   // Calls body(row, choice).
   template <class Body>
-  void for_each_row(const Body& body) const {
-    runtime_.pool.run(slices_.size(), [&](int task) {
+  void for_each_row(int64_t floats_in_each, const Body& body) const {
+    int rows = 0;
+    for (const Slice& slice : slices_) rows += slice.rows();
+    runtime_.pool.run_light(slices_.size(), rows * floats_in_each, [&](int task) {
       int row = slices_[task].row;
       for (const Choice& choice : slices_[task].choices) body(row++, choice);
     });
@@ -140,11 +142,12 @@ class Experts::Wave {
 
   // The products have the same width.
   void multiply(std::span<const Product> products) const {
-    const int panels = divide_up(products[0].out.columns, kPanelRows), count = products.size();
-    runtime_.pool.run(slices_.size() * count * panels, [&](int task) {
-      const Slice& slice = slices_[task / panels / count];
-      const auto& [x, matrices, out] = products[task / panels % count];
-      const int expert = slice.expert, panel = task % panels;
+    const int count = products.size();
+    const Panels& alike = products[0].matrices.weights[0].memory();
+    alike.for_each(runtime_.pool, slices_.size() * count, false, [&](int index, int panel) {
+      const Slice& slice = slices_[index / count];
+      const auto& [x, matrices, out] = products[index % count];
+      const int expert = slice.expert;
       alignas(kCacheLine) float sums[kMostTokens * kPanelRows];
       for (int t = 0; t < slice.rows(); t++) {  // the weights have driven these out of the cache
         const float* target = out.row(slice.row + t) + panel * kPanelRows;

@@ -44,7 +44,8 @@ void KvCache::write(Runtime& runtime, int layer, const Matrix& keys, const Matri
   const int runs = starts.size();
   starts.push_back(keys.rows);
   const auto write_head = runtime.kernels.cache[int(type)].write;
-  runtime.pool.run(runs * heads, [&](int task) {
+  // A key counts for more than its floats, as they are scattered over lines that are not in cache.
+  runtime.pool.run_light(runs * heads, 8 * int64_t{keys.rows} * keys.columns, [&](int task) {
     const int run = task / heads, index = task % heads, column = index * layout.head_size;
     for (int token = starts[run]; token < starts[run + 1]; token++) {
       write_head(layout, head(layer, slots[token] / kBlockTokens, index),

@@ -6,9 +6,17 @@
 namespace treadle {
 namespace {
 
-// With so few, memory is the limit. A hardware prefetcher would lose its lead at each turn between
-// a gate's panel and the other half's, so the gate is then applied afterwards.
+// With so few, memory is the limit, and tokens cannot be cut into more tasks.
 constexpr int kFewTokens = 4;
+
+// Whether a gate's panels and the other half's are tasks of their own, and are joined afterwards.
+bool gates_apart(const Runtime& runtime, const PackedWeight& weight, int tokens) {
+  if (tokens > kFewTokens) return false;
+  if (weight.panels() / 2 < runtime.pool.threads()) return true;
+  // A hardware prefetcher would lose its lead at each turn between the halves.
+  return runtime.tuning.streaming == Streaming::kHardware &&
+         !weight.memory().has_short_runs(runtime.pool);
+}
 
 class Linear {
  public:
@@ -26,22 +34,25 @@ class Linear {
   void run() const {
     const int width = prepared_.tile_rows(), tiles = divide_up(x_.rows, width);
     const int runs = prepared_.runs();
-    runtime_.pool.run(tiles * runs, [&](int task) {
+    runtime_.pool.run_light(tiles * runs, int64_t{x_.rows} * x_.columns, [&](int task) {
       const int first = task / runs * width;
       for (int token = first; token < std::min(x_.rows, first + width); token++) {
         prepared_.prepare(token, task % runs, x_.row(token));
       }
     });
 
-    const int panels = divide_up(out_.columns, kPanelRows);
-    // With many threads and few panels, tokens are cut finer so that there are tasks to steal.
-    const int for_balance = std::min(divide_up(4 * runtime_.pool.threads(), panels), x_.rows / 32);
-    const int slices = std::min(tiles, std::max(divide_up(x_.rows, kMostTokens), for_balance));
-    runtime_.pool.run(slices * panels, [&](int task) {
-      const int slice = task / panels;
+    const int panels = divide_up(out_.columns, kPanelRows), threads = runtime_.pool.threads();
+    // With many threads and few panels, tokens are cut finer so that there are tasks to steal, and
+    // down to single tiles if a thread would otherwise have nothing to do.
+    const int for_balance = std::min(divide_up(4 * threads, panels), x_.rows / 32);
+    const int for_all = divide_up(threads, panels);
+    const int slices =
+        std::min(tiles, std::max({divide_up(x_.rows, kMostTokens), for_balance, for_all}));
+    const auto task = [&](int slice, int panel) {
       const int begin = tiles * slice / slices * width, end = tiles * (slice + 1) / slices * width;
-      multiply(task % panels, begin, std::min(end, x_.rows) - begin);
-    });
+      multiply(panel, begin, std::min(end, x_.rows) - begin);
+    };
+    weight_.memory().for_each(runtime_.pool, slices, after_.gate.has_value(), task);
   }
 
  private:
@@ -81,8 +92,7 @@ void linear(Runtime& runtime, const Matrix& x, const PackedWeight& weight, const
     require_equal(after.residual.rows, out.rows, "matmul: the residual's height");
     require_equal(after.residual.columns, out.columns, "matmul: the residual's width");
   }
-  if (after.gate && !after.residual.data && x.rows <= kFewTokens &&
-      runtime.tuning.streaming == Streaming::kHardware) {
+  if (after.gate && !after.residual.data && gates_apart(runtime, weight, x.rows)) {
     const auto floats = std::make_unique_for_overwrite<float[]>(size_t(x.rows) * weight.rows);
     const Matrix both{floats.get(), x.rows, weight.rows, size_t(weight.rows)};
     Linear(runtime, x, weight, {after.bias, {}, {}}, both).run();

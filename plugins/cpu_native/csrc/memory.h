@@ -18,14 +18,25 @@ constexpr bool kExactSizes = false;
 
 Bytes allocate_pages(size_t bytes);
 
+constexpr int kAnyNode = -1;
+
+// Zero if memory can be bound to this NUMA node, and otherwise the system's error number.
+int binding_error(int node);
+
 // Lays weights end to end, so that small ones share huge pages.
 class Arena {
  public:
+  // Where binding is refused, a page goes to the node of the thread that first touches it.
+  explicit Arena(int node = kAnyNode) : node_(node) {}
+
   Bytes allocate(size_t bytes);
+  int node() const { return node_; }
+  size_t allocated() const { return allocated_; }
 
  private:
+  int node_;
   Bytes chunk_;
-  size_t size_ = 0, used_ = 0;
+  size_t size_ = 0, used_ = 0, allocated_ = 0;
 };
 
 // Working memory that only grows. Growing discards its contents.

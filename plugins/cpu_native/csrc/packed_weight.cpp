@@ -84,9 +84,8 @@ void PackedWeight::pack(Runtime& runtime, const CanonicalWeight& source) {
   blocks = divide_up(columns, Block::kColumns);
   groups = blocks * Block::kColumns / kGroupSize;
   check_tensors<Block>(source, columns, blocks);
-  panel_bytes_ = blocks * sizeof(Block);
-  data_ = runtime.weights.allocate(panels() * panel_bytes_);
-  runtime.pool.run(panels(), [&](int number) {
+  data_ = Panels(runtime, panels(), blocks * sizeof(Block));
+  data_.for_each(runtime.pool, 1, false, [&](int, int number) {
     auto* packed = reinterpret_cast<Block*>(panel(number));
     for (int row = number * kPanelRows; row < std::min(rows, (number + 1) * kPanelRows); row++) {
       for (int index = 0; index < blocks; index++) put_row(packed[index], source, row, index);

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "runtime.h"
+#include "panels.h"
 
 namespace treadle {
 
@@ -33,7 +33,8 @@ class PackedWeight {
   int groups = 0;  // of kGroupSize columns, in those blocks
 
   int panels() const { return divide_up(rows, kPanelRows); }
-  char* panel(int index) const { return data_.get() + index * panel_bytes_; }
+  char* panel(int index) const { return data_[index]; }
+  const Panels& memory() const { return data_; }
   // For whole panels, or null if the format has none.
   float* row_scales() const { return reinterpret_cast<float*>(row_scales_.get()); }
 
@@ -45,8 +46,8 @@ class PackedWeight {
   template <class Block>
   void pack(Runtime&, const CanonicalWeight&);
 
-  size_t panel_bytes_ = 0;
-  Bytes data_, row_scales_;
+  Panels data_;
+  Bytes row_scales_;
 };
 
 }  // namespace treadle

@@ -39,10 +39,16 @@ class PagedAttention {
   void run() {
     make_bundles();
     make_tasks();
-    runtime_.pool.run(tasks_.size(), [&](int task) { attend(tasks_[task]); });
-    runtime_.pool.run(split_.size(), [&](int task) {
-      const Bundle& bundle = bundles_[split_[task]];
-      merge(bundle, [&](int segment) { return partials_of(bundle, segment); });
+    // The task that finishes a split bundle's last segment merges them all, which saves a
+    // fork-join.
+    std::vector<std::atomic<int>> finished(bundles_.size());
+    runtime_.pool.run(tasks_.size(), [&](int index) {
+      const Task& task = tasks_[index];
+      const Bundle& bundle = bundles_[task.bundle];
+      attend(task);
+      if (task.segment >= 0 && ++finished[task.bundle] == bundle.segments) {
+        merge(bundle, [&](int segment) { return partials_of(bundle, segment); });
+      }
     });
   }
 
@@ -89,7 +95,6 @@ class PagedAttention {
       if (threads > 1 && bundle.decoding && bundle.segments > 1 && large) {
         bundle.partials = floats;
         floats += size_t(bundle.segments) * bundle.rows * stride_;
-        split_.push_back(index);
         for (int segment = 0; segment < bundle.segments; segment++)
           tasks_.push_back({index, segment});
       } else {
@@ -164,7 +169,6 @@ class PagedAttention {
   const int size_, group_, stride_, window_;
   std::vector<Bundle> bundles_;
   std::vector<Task> tasks_;
-  std::vector<int> split_;
   float* partials_ = nullptr;
 };
 

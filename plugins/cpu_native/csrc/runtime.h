@@ -13,13 +13,19 @@
 namespace treadle {
 
 struct Runtime {
-  Runtime(const std::string& tier, int threads) : kernels(usable_kernels(tier)), pool(threads) {}
+  Runtime(const std::string& tier, int threads) : Runtime(tier, {threads}, {kAnyNode}) {}
+  // For each NUMA node, how many threads it has, and the system's number for it.
+  Runtime(const std::string& tier, const std::vector<int>& threads, const std::vector<int>& nodes)
+      : kernels(usable_kernels(tier)), pool(threads), arenas(nodes.begin(), nodes.end()) {
+    if (threads.size() != nodes.size()) throw std::invalid_argument("each node needs its threads");
+  }
 
   const KernelTable kernels;
   const Tuning tuning = detect_tuning();
   ThreadPool pool;
-  Arena weights;
-  Scratch scratch;  // holds nothing from one op to the next
+  std::vector<Arena> arenas;  // of each node, for panels
+  Arena weights;              // for what else a weight has
+  Scratch scratch;            // holds nothing from one op to the next
 };
 
 // Rows of floats that someone else owns.
@@ -74,7 +80,7 @@ inline void require_starts(Indexes starts, int tokens) {
 template <class Body>
 void for_each_row(Runtime& runtime, int rows, int columns, const Body& body) {
   const int step = std::max(1, 4096 / std::max(columns, 1));
-  runtime.pool.run(divide_up(rows, step), [&](int task) {
+  runtime.pool.run_light(divide_up(rows, step), int64_t{rows} * columns, [&](int task) {
     for (int row = task * step; row < std::min(rows, (task + 1) * step); row++) body(row);
   });
 }

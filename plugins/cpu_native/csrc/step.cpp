@@ -1,6 +1,20 @@
 #include "step.h"
 
+#include "peaks.h"
+
 namespace treadle {
+namespace {
+
+OpProfile timed(const Step::Op& op, const Step::Meter& meter, const Frame& frame) {
+  const ThreadPool::Counts before = frame.runtime.pool.counts();
+  const double seconds = seconds_for([&] { op(frame); });
+  const ThreadPool::Counts after = frame.runtime.pool.counts();
+  return {seconds,
+          meter ? meter(frame) : Work{},
+          {after.fork_joins - before.fork_joins, after.tasks - before.tasks}};
+}
+
+}  // namespace
 
 Matrix Frame::operator[](const Value& value) const {
   if (value.buffer == kLogits) return logits;
@@ -25,17 +39,29 @@ void Step::append(const std::vector<Value>& values, Op op) {
     int& widest = buffers_[value.buffer].widest[value.selected];
     widest = std::max(widest, value.stride);
   }
-  ops_.push_back(std::move(op));
+  ops_.push_back({std::move(op)});
 }
 
-void Step::run(Frame frame) {
+void Step::multiplies(const Panels& panels, bool paired) {
+  ops_[last_matmul_].announce_next = [=](const Frame& f) { panels.expect(f.runtime.pool, paired); };
+  last_matmul_ = size() - 1;
+}
+
+void Step::run(Frame frame, std::vector<OpProfile>* profile) {
   for (Buffer& buffer : buffers_) {
     const size_t floats = std::max(size_t(buffer.widest[false]) * frame.rows(false),
                                    size_t(buffer.widest[true]) * frame.rows(true));
     frame.buffers.push_back(
         buffer.memory.reserve<float>(std::max<size_t>(floats, buffer.widest[true])));
   }
-  for (const Op& op : ops_) op(frame);
+  for (const auto& [op, meter, announce_next] : ops_) {
+    if (announce_next) announce_next(frame);
+    if (profile) {
+      profile->push_back(timed(op, meter, frame));
+    } else {
+      op(frame);
+    }
+  }
 }
 
 }  // namespace treadle

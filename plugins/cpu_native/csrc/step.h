@@ -6,6 +6,7 @@
 #include "linear.h"
 #include "paged_attention.h"
 #include "recurrent.h"
+#include "work.h"
 
 namespace treadle {
 
@@ -39,13 +40,27 @@ struct Frame {
   const Pages& pages(int group) const;
 };
 
+struct OpProfile {
+  double seconds;
+  Work work;
+  ThreadPool::Counts counts;
+};
+
 class Step {
  public:
   using Op = std::function<void(const Frame&)>;
+  using Meter = std::function<Work(const Frame&)>;
 
   // `values` are all that the op reads or writes.
   void append(const std::vector<Value>& values, Op op);
-  void run(Frame frame);
+  // Says how to count the last op's work. Only a profile calls it, after the op has run.
+  void meter(Meter meter) { ops_.back().meter = std::move(meter); }
+  // Says that the last op multiplies these, so that they are prefetched as the matmul before ends.
+  void multiplies(const Panels&, bool paired);
+
+  int size() const { return ops_.size(); }
+  // If there is a `profile`, it gains an item for each op.
+  void run(Frame frame, std::vector<OpProfile>* profile = nullptr);
 
  private:
   struct Buffer {
@@ -53,7 +68,14 @@ class Step {
     Scratch memory;
   };
 
-  std::vector<Op> ops_;
+  struct Entry {
+    Op op;
+    Meter meter = {};
+    Op announce_next = {};
+  };
+
+  std::vector<Entry> ops_;
+  int last_matmul_ = 0;
   std::vector<Buffer> buffers_;
 };
 

@@ -43,6 +43,7 @@ from treadle.backend import (
 )
 from treadle_cpu_native import _native
 from treadle_cpu_native.kernels import attention_settings
+from treadle_cpu_native.threads import Runtime
 
 OPS = BASIC_OPS | {
     *(Multiply, ScaleColumns, ScaleByPosition, GroupWrite, GroupAttention),
@@ -52,8 +53,14 @@ OPS = BASIC_OPS | {
 
 class CompiledStep:
     def __init__(
-        self, runtime: _native.Runtime, step: _native.Step, vocabulary: int, states: Tensor | None
+        self,
+        runtime: Runtime,
+        step: _native.Step,
+        names: Sequence[str],
+        vocabulary: int,
+        states: Tensor | None,
     ) -> None:
+        self.names = names  # of its native ops
         self._runtime = runtime
         self._step = step
         self._states = states
@@ -61,6 +68,9 @@ class CompiledStep:
         self._logits = torch.empty(0, vocabulary, dtype=torch.float32)
 
     def __call__(self, batch: Batch) -> Tensor:
+        return self.run(batch, profiled=False)[0]
+
+    def run(self, batch: Batch, profiled: bool) -> tuple[Tensor, list[_native.OpProfile]]:
         rows = batch.logit_rows.shape[0]
         if rows > self._logits.shape[0]:
             self._logits = self._logits.new_empty(2 * rows, self._logits.shape[1])
@@ -68,15 +78,18 @@ class CompiledStep:
         tokens = (batch.tokens, batch.positions, batch.starts)
         groups = [(pages.slots, pages.block_tables) for pages in batch.groups or (batch,)]
         states = (self._states, batch.state_sources, batch.state_targets)
-        self._step.run(self._runtime, *tokens, groups, batch.logit_rows, logits, *states)
-        return logits
+        with self._runtime.working():
+            return logits, self._step.run(
+                self._runtime, *tokens, groups, batch.logit_rows, logits, *states, profiled
+            )
 
 
 def compile_program(
-    runtime: _native.Runtime, program: Program, weights: Mapping[str, Any], caches: Caches
+    runtime: Runtime, program: Program, weights: Mapping[str, Any], caches: Caches
 ) -> CompiledStep | None:
     builder = _Builder(program, weights, caches.groups)
     pending = list(reversed(program.ops))
+    names: list[str] = []
     while pending:
         op = pending.pop()
         if isinstance(op, Linear):
@@ -84,7 +97,17 @@ def compile_program(
                 pending.pop()
         elif not builder.add(op):
             return None
-    return CompiledStep(runtime, builder.step, builder.logits().columns, caches.states)
+        names += [_name(op, weights)] * (len(builder.step) - len(names))
+    return CompiledStep(runtime, builder.step, names, builder.logits().columns, caches.states)
+
+
+def _name(op: Op, weights: Mapping[str, Any]) -> str:
+    """The same in every layer."""
+    if not isinstance(op, Linear):
+        return type(op).__name__
+    weight, parts = weights[op.weight], op.weight.split("+")
+    name = "+".join(part.removesuffix(".weight").rpartition(".")[2] for part in parts)
+    return f"{name} {weight.rows}x{weight.columns}"
 
 
 def _function(name: str | None) -> _native.Function:

@@ -7,15 +7,17 @@ from torch import Tensor
 
 from treadle.backend import Attention, Batch, CacheSpec, Draws, GroupAttention, Weight
 from treadle_cpu_native import _native
+from treadle_cpu_native.threads import Runtime
 
 
 @dataclass(frozen=True)
 class PackedWeights:
-    runtime: _native.Runtime
+    runtime: Runtime
 
     def load(self, weight: Weight) -> _native.PackedWeight:
         tensors = {name: _rows_of_bytes(tensor) for name, tensor in weight.tensors.items()}
-        return _native.PackedWeight(self.runtime, weight.format, **tensors)
+        with self.runtime.working():
+            return _native.PackedWeight(self.runtime, weight.format, **tensors)
 
     def rows(self, loaded: _native.PackedWeight, indexes: Tensor) -> Tensor:
         out = torch.empty(len(indexes), loaded.columns, dtype=torch.float32)

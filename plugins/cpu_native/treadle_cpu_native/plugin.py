@@ -10,6 +10,7 @@ from treadle.backend import (
     Caches,
     Matmul,
     Probe,
+    Profiler,
     Program,
     Sampler,
     Setup,
@@ -19,48 +20,61 @@ from treadle.backend import (
 )
 from treadle_cpu_native import _native, kernels
 from treadle_cpu_native.compiler import compile_program
+from treadle_cpu_native.profiler import StepProfiler
 from treadle_cpu_native.stamp import check_stamp
+from treadle_cpu_native.threads import OPTIONS, Runtime, may_pin
 from treadle_cpu_native.tiers import probe_tiers
 
 
 @hookimpl
-def treadle_probe() -> Probe:
+def treadle_options() -> Mapping[str, str]:
+    return OPTIONS
+
+
+@hookimpl
+def treadle_probe(options: Mapping[str, str]) -> Probe:
     check_stamp()
+    may_pin(options)
     return probe_tiers(_native.tiers(), _native.cpu_features())
 
 
 @hookimpl
-def treadle_open(setup: Setup) -> _native.Runtime:
-    return _native.Runtime(setup.device.tier, setup.threads)
+def treadle_open(setup: Setup) -> Runtime:
+    return Runtime(setup)
 
 
 @hookimpl
-def treadle_weight_loader(runtime: _native.Runtime) -> WeightLoader:
+def treadle_weight_loader(runtime: Runtime) -> WeightLoader:
     return kernels.PackedWeights(runtime)
 
 
 @hookimpl
-def treadle_matmul(runtime: _native.Runtime) -> Matmul:
+def treadle_matmul(runtime: Runtime) -> Matmul:
     return partial(kernels.matmul, runtime)
 
 
 @hookimpl
-def treadle_cache_ops(runtime: _native.Runtime) -> CacheOps:
+def treadle_cache_ops(runtime: Runtime) -> CacheOps:
     return kernels.PagedCache(runtime)
 
 
 @hookimpl
-def treadle_attention(runtime: _native.Runtime) -> AttentionKernel:
+def treadle_attention(runtime: Runtime) -> AttentionKernel:
     return partial(kernels.attention, runtime)
 
 
 @hookimpl
 def treadle_compile(
-    runtime: _native.Runtime, program: Program, weights: Mapping[str, Any], caches: Caches
+    runtime: Runtime, program: Program, weights: Mapping[str, Any], caches: Caches
 ) -> Step | None:
     return compile_program(runtime, program, weights, caches)
 
 
 @hookimpl
-def treadle_sampler(runtime: _native.Runtime) -> Sampler:
+def treadle_sampler(runtime: Runtime) -> Sampler:
     return partial(kernels.draw_tokens, runtime)
+
+
+@hookimpl
+def treadle_profiler(runtime: Runtime) -> Profiler:
+    return StepProfiler(runtime)

@@ -34,6 +34,7 @@ def probe_tiers(tiers: Sequence[tuple[str, Set[str]]], features: Set[str]) -> Pr
                 formats=tuple(_native.formats()),
                 cache_dtypes=tuple(_native.CacheType.__members__),
                 batch_invariant=True,
+                splits_by_node=True,
                 ops=OPS,
             )
         )

@@ -45,6 +45,7 @@ struct Working {
   ThreadPool::Session session;
 };
 
+void bind_runtime(nb::module_&);
 void bind_step(nb::module_&);
 
 }  // namespace treadle

@@ -9,6 +9,7 @@
 #include "routing.h"
 #include "small_ops.h"
 #include "step.h"
+#include "work.h"
 
 namespace treadle {
 namespace {
@@ -39,6 +40,8 @@ void append_linear(Step& step, Value x, const PackedWeight& weight, const Floats
   step.append({x, residual.value_or(x), out}, [=](const Frame& f) {
     linear(f.runtime, f[x], weight, {bias, gate, residual ? f[*residual] : Matrix{}}, f[out]);
   });
+  step.multiplies(weight.memory(), gate.has_value());
+  step.meter([=](const Frame& f) { return matmul_work(weight, f[x].rows); });
 }
 
 void append_rotary_table(Step& step, const Floats& frequencies, float amplitude, Value out) {
@@ -63,6 +66,9 @@ void append_attention(Step& step, const KvCache& cache, int group, int layer, fl
   step.append({queries, out}, [=](const Frame& f) {
     paged_attention(f.runtime, cache, {layer, scale, window, soft_cap, sinks},
                     f.pages(group).sequences, f[queries], f[out]);
+  });
+  step.meter([=](const Frame& f) {
+    return attention_work(cache, f.pages(group).sequences, window, queries.columns);
   });
 }
 
@@ -106,6 +112,8 @@ void append_experts(Step& step, Value x, Value routes, const ExpertMatrices& gat
   const Experts experts(gates, ups, downs, {function, limit, sharpness});
   step.append({x, routes, out},
               [=](const Frame& f) { experts.run(f.runtime, f[x], f[routes], f[out]); });
+  step.meter([each = std::array{gates.weights[0], ups.weights[0], downs.weights[0]},
+              routes](const Frame& f) { return experts_work(each, f[routes]); });
 }
 
 void append_causal_conv(Step& step, Value x, const Floats& taps, int size, const Floats& bias,
@@ -122,6 +130,8 @@ void append_delta_rule(Step& step, Value mixed, Value a, Value b, int key_heads,
   step.append({mixed, a, b, out}, [=](const Frame& f) {
     delta_rule(f.runtime, rule, f.states, f[mixed], f[a], f[b], f[out]);
   });
+  step.meter(
+      [=](const Frame& f) { return delta_rule_work(f.states, double(out.columns) * key_size); });
 }
 
 void append_concat(Step& step, const std::vector<Value>& parts, Value out) {
@@ -148,10 +158,12 @@ void append_select_rows(Step& step, Value x, Value out) {
               [=](const Frame& f) { select_rows(f.runtime, f[x], f.logit_rows, f[out]); });
 }
 
-void run(Step& step, Runtime& runtime, IndexVector tokens, IndexVector positions,
-         IndexVector starts, const std::vector<std::pair<IndexVector, IndexMatrix>>& groups,
-         IndexVector logit_rows, FloatMatrix logits, std::optional<FloatMatrix> states,
-         std::optional<IndexVector> sources, std::optional<IndexVector> targets) {
+std::vector<OpProfile> run(Step& step, Runtime& runtime, IndexVector tokens, IndexVector positions,
+                           IndexVector starts,
+                           const std::vector<std::pair<IndexVector, IndexMatrix>>& groups,
+                           IndexVector logit_rows, FloatMatrix logits,
+                           std::optional<FloatMatrix> states, std::optional<IndexVector> sources,
+                           std::optional<IndexVector> targets, bool profiled) {
   Frame frame{runtime, indexes(tokens), indexes(positions), indexes(logit_rows), {},
               {},      matrix(logits)};
   for (const auto& [slots, block_tables] : groups) {
@@ -161,7 +173,9 @@ void run(Step& step, Runtime& runtime, IndexVector tokens, IndexVector positions
     frame.states = {matrix(*states), indexes(starts), indexes(*sources), indexes(*targets)};
   }
   const Working working(runtime);
-  step.run(std::move(frame));
+  std::vector<OpProfile> profile;
+  step.run(std::move(frame), profiled ? &profile : nullptr);
+  return profile;
 }
 
 }  // namespace
@@ -188,6 +202,7 @@ void bind_step(nb::module_& module) {
       .def_ro("selected", &Value::selected);
   nb::class_<Step>(module, "Step")
       .def(nb::init<>())
+      .def("__len__", &Step::size)
       .def("embed", append_embed)
       .def("embed_positions", append_embed_positions)
       .def("layer_norm", append_layer_norm)
@@ -216,7 +231,8 @@ void bind_step(nb::module_& module) {
       .def("run", run, "runtime"_a, "tokens"_a.noconvert(), "positions"_a.noconvert(),
            "starts"_a.noconvert(), "groups"_a.noconvert(), "logit_rows"_a.noconvert(),
            "logits"_a.noconvert(), "states"_a.noconvert() = nb::none(),
-           "sources"_a.noconvert() = nb::none(), "targets"_a.noconvert() = nb::none());
+           "sources"_a.noconvert() = nb::none(), "targets"_a.noconvert() = nb::none(),
+           "profiled"_a = false);
 }
 
 }  // namespace treadle

@@ -21,7 +21,6 @@ void bind_tiers(nb::module_& module) {
     for (const Tier& tier : built_tiers()) needs.emplace_back(tier.name, tier.needs);
     return needs;
   });
-  nb::class_<Runtime>(module, "Runtime").def(nb::init<std::string, int>(), "tier"_a, "threads"_a);
 }
 
 using ByteMatrix = std::optional<Array<const uint8_t, 2>>;
@@ -132,6 +131,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("STAMP") = TREADLE_STAMP;
   bind_tiers(module);
+  bind_runtime(module);
   bind_weights(module);
   bind_cache(module);
   bind_step(module);
