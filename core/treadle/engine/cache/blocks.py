@@ -96,7 +96,7 @@ class BlockPool:
     def remember(self, prefix: Prefix, block: int) -> bool:
         """Records that `block` holds this prefix's end. False if another already did."""
         other = prefix.blocks.get(self)
-        if other in self._idle:
+        if other is not None and other in self._idle:
             # The one in use takes over. The other would be evicted, and leave a gap in the prefix.
             del self._idle[other], self._prefixes[other]
             self._blank.append(other)
