@@ -17,6 +17,7 @@ from treadle.backend import (
     Device,
     Matmul,
     Op,
+    Profiler,
     Program,
     Sampler,
     Setup,
@@ -44,6 +45,7 @@ class Kernels:
     compile_hook: Callable[[Program, Mapping[str, Any], Caches], Step | None] | None = None
     ops: frozenset[type[Op]] = frozenset()
     must_compile: bool = False  # the device declared its ops, and so may decline no program of them
+    profiler: Profiler | None = None
 
     def why_not_compiled(self, program: Program) -> str | None:
         if self.compile_hook is None:
@@ -83,12 +85,15 @@ def open_kernels(plugin: Plugin, setup: Setup) -> Kernels:
         compile_hook=compile_step if compiles else None,
         ops=declared_ops(setup.device) if compiles else frozenset(),
         must_compile=setup.device.ops is not None,
+        profiler=hooks.treadle_profiler(runtime=runtime),
     )
     check_kernel("weights", kernels.weights, WeightLoader)
     check_kernel("matmul", kernels.matmul, Matmul)
     check_kernel("cache", kernels.cache, CacheOps)
     check_kernel("attention", kernels.attention, AttentionKernel)
     check_kernel("sampler", kernels.sampler, Sampler)
+    if kernels.profiler is not None:
+        check_kernel("profiler", kernels.profiler, Profiler)
     if all(loaded_format(format, setup.device) == format for format in ALL_FORMATS):
         return kernels
     return replace(kernels, weights=_Widening(kernels.weights, setup.device))

@@ -13,6 +13,7 @@ from treadle_api.flags.engine import add_engine_flags
 from treadle_api.flags.environment import client_key
 
 _DEFAULT_WORKLOADS = "decode,prefill,batch,long"
+_PROFILED_WORKLOADS = "prefill,decode"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="; ".join(map(_describe, WORKLOADS.values())) + f" (default: {_DEFAULT_WORKLOADS})",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument(
+        "--profile",
+        action="store_true",
+        help="run MODEL without a server, and print each op's time and its share of the memory's "
+        f"bandwidth and of the integer rate (default workloads: {_PROFILED_WORKLOADS})",
+    )
     custom = parser.add_argument_group("a workload of your own")
     custom.add_argument("--clients", type=positive, metavar="N", help="default: 1")
     custom.add_argument("--input-tokens", type=positive, metavar="N", help="each; default: 64")
@@ -46,6 +53,9 @@ def run(args: argparse.Namespace, serve_flags: list[str]) -> int:
     if bool(args.url) == bool(args.checkpoint):
         raise TreadleError("give either a MODEL to serve or the --url of a running server")
     workloads = _chosen_workloads(args)
+    if args.profile:
+        _profile(workloads, args, serve_flags)
+        return 0
     if args.url:
         _benchmark(args.url, workloads, args)
         return 0
@@ -68,6 +78,17 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _profile(workloads: list[Workload], args: argparse.Namespace, serve_flags: list[str]) -> None:
+    if args.url:
+        raise TreadleError("--profile runs the model itself, so it takes a MODEL and no --url")
+    from treadle_api.commands.bench.profile import run_profile
+
+    token = (
+        [f"--hf-token={args.hf_token}"] if isinstance(getattr(args, "hf_token", None), str) else []
+    )
+    run_profile([args.checkpoint, *serve_flags, *token], workloads, args.json)
 
 
 def _benchmark(url: str, workloads: list[Workload], args: argparse.Namespace) -> None:
@@ -100,7 +121,8 @@ def _chosen_workloads(args: argparse.Namespace) -> list[Workload]:
         custom.append(Workload("custom", *sizes))
         if not args.workloads:
             return custom
-    names = (args.workloads or _DEFAULT_WORKLOADS).split(",")
+    default = _PROFILED_WORKLOADS if args.profile else _DEFAULT_WORKLOADS
+    names = (args.workloads or default).split(",")
     for name in names:
         if name not in WORKLOADS:
             raise TreadleError(f"unknown workload {name!r}: choose from {', '.join(WORKLOADS)}")
