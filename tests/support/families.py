@@ -62,10 +62,7 @@ KEYS_AS_VALUES = {**GEMMA4, "attention_k_eq_v": True, "num_global_key_value_head
 SMALL = {
     "qwen3_5": ("qwen3_5_text", {**DELTA_NET, "tie_word_embeddings": True}),
     "qwen3_5_moe": ("qwen3_5_moe_text", SHARED),
-    "qwen3_next": (
-        "qwen3_next",
-        {**SHARED, "layer_types": [LINEAR, LINEAR, FULL], "mlp_only_layers": [1]},
-    ),
+    "qwen3_next": ("qwen3_next", {**SHARED, "layer_types": [LINEAR, LINEAR, FULL]}),
     "qwen3_moe": ("qwen3_moe", {**EXPERTS, "head_dim": 24, "norm_topk_prob": True}),
     "granite": ("granite", {**GRANITE, "attention_bias": True, "mlp_bias": True}),
     "granitemoe": ("granitemoe", {**GRANITE, **LOCAL_EXPERTS, "tie_word_embeddings": True}),

@@ -24,6 +24,7 @@ from treadle.models.module import Gguf, Module
 # The table of per-layer embeddings has billions of values, and a weight is briefly held twice as
 # it loads. So it is cut into tables for this many layers.
 _LAYERS_PER_TABLE = 8
+_HUGE = 1e20
 
 
 def lay_out(root: Module, config: Any) -> None:
@@ -136,6 +137,7 @@ def _gguf_config(file: Metadata) -> dict[str, Any]:
     full = {str(i): kv_heads[i] for i, kind in enumerate(kinds) if kind == FULL}
     if file.get("rope.dimension_count_swa") not in (None, file["attention.key_length_swa"]):
         raise file.unsupported("rope.dimension_count_swa")
+    config["rope_parameters"] = _proportional(file, config["rope_parameters"])
     config |= gemma.gguf_ropes(file, config) | {
         "layer_types": kinds,
         "sliding_window": file.window,
@@ -163,6 +165,21 @@ def _gguf_config(file: Metadata) -> dict[str, Any]:
             "moe_intermediate_size": file["expert_feed_forward_length"],
         }
     return config
+
+
+def _proportional(file: Metadata, rope: dict[str, Any]) -> dict[str, Any]:
+    """The file has a divisor for each wave, and a huge one for those that stand still."""
+    divisors = rope.get("long_factor") or [0.0]
+    turning = divisors.count(1.0)
+    if min(divisors[turning:], default=_HUGE) < _HUGE:
+        raise file.unsupported("rope_freqs")
+    # A little more, so that rounding down gives `turning` again.
+    part = (turning + 0.25) / len(divisors)
+    return {
+        "rope_type": "proportional",
+        "rope_theta": rope["rope_theta"],
+        "partial_rotary_factor": part,
+    }
 
 
 _ALIASES = {

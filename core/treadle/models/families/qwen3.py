@@ -31,12 +31,8 @@ def has_experts(config: Any, layer: int) -> bool:
 
 def gguf_experts(file: Metadata) -> dict[str, Any]:
     """The files do not say whether the chosen weights are normalized. llama.cpp always does it."""
-    dense = [i for i in range(file.layers) if f"blk.{i}.ffn_gate_inp.weight" not in file.tensors]
-    return file.experts() | {
-        "moe_intermediate_size": file["expert_feed_forward_length"],
-        "norm_topk_prob": True,
-        "mlp_only_layers": dense,
-    }
+    size = file["expert_feed_forward_length"]
+    return file.experts() | {"moe_intermediate_size": size, "norm_topk_prob": True}
 
 
 GGUF = {

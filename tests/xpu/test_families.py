@@ -1,0 +1,23 @@
+"""The families with experts, recurrent layers or several caches, which xpu interprets."""
+
+import pytest
+import torch
+
+from tests.support import backends, families
+from treadle.backend import Setup
+from treadle.runtime.kernels import open_kernels
+from treadle.runtime.plugins import load_plugin
+
+KERNELS = [pytest.param(name, marks=pytest.mark.xpu_kernels(name)) for name in ("sycl", "ipex")]
+
+
+@pytest.fixture(scope="module", params=KERNELS)
+def kernels(request):
+    plugin = load_plugin("xpu", {"kernels": request.param})
+    return open_kernels(plugin, Setup(device=plugin.probe.devices[0], threads=2, dtype="float32"))
+
+
+@pytest.mark.parametrize("name", families.SMALL)
+def test_each_family_matches_transformers(kernels, name):
+    got = backends.folder_logprobs(kernels, families.folder_of(name), families.TOKENS)
+    torch.testing.assert_close(got, families.logprobs_of(name), rtol=0, atol=1e-3)
