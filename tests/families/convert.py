@@ -1,6 +1,6 @@
 """Runs llama.cpp's converter on many folders, in a process that has its own copy of `gguf`.
 
-usage: convert.py LLAMA_CPP FOLDER...
+usage: PYTHONPATH=llama.cpp:llama.cpp/gguf-py convert.py FOLDER...
 
 Each folder gets f32.gguf and q8_0.gguf. Where the architecture allows it, joined.gguf has each
 expert's gate above its up.
@@ -10,8 +10,6 @@ import logging
 import sys
 import traceback
 from pathlib import Path
-
-sys.path[:0] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]
 
 import conversion
 from gguf import MODEL_TENSOR, MODEL_TENSORS, LlamaFileType
@@ -44,7 +42,7 @@ def convert(folder):
 
 
 logging.disable(logging.WARNING)
-for argument in sys.argv[2:]:
+for argument in sys.argv[1:]:
     try:
         convert(Path(argument))
     except Exception:  # only this folder's tests need fail

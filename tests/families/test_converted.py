@@ -1,5 +1,6 @@
 """GGUF files that llama.cpp's own converter wrote, against transformers. See .ci/gguf-converter."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,9 @@ from tests.support import backends, families, models
 from tests.support.families import SMALL, TOKENS, assert_matches
 from treadle.config import EngineConfig
 from treadle.contract.assertions import one_torch_thread
+from treadle.models.families import read_layout
 from treadle.models.finding import find_model
+from treadle.models.loading import open_checkpoint, read_values
 from treadle.quantization.convert import save_quantized
 
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 20}
@@ -25,7 +28,7 @@ OLDER = {
     "qwen3": {"head_dim": 32},
     "phi3": {"original_max_position_embeddings": 1024},
     "gemma2": GEMMA,
-    "gemma3_text": {**GEMMA, "num_hidden_layers": 6, "vocab_size": 258},
+    "gemma3_text": {**GEMMA, "num_hidden_layers": 6},
     "gpt2": {"n_ctx": 1024},
 }
 # The converter has no class for `ministral`. Its published checkpoints call themselves `mistral`.
@@ -51,14 +54,26 @@ WRAPPERS = {"gemma4_unified": "gemma4_unified", "qwen3_5_moe": "qwen3_5_moe"}
 
 
 def save(model, folder):
-    """With a layer of multi-token prediction, where the published models have one."""
-    families.save(model, folder)
+    model.save_pretrained(folder)
+    tokenizer = models.byte_tokenizer()  # Gemma's embedding is cut to the tokenizer's size
+    tokenizer.add_tokens([f"<{i}>" for i in range(len(tokenizer), models.VOCABULARY)])
+    tokenizer.save_pretrained(folder)
     if model.config.model_type.startswith(("qwen3_5", "qwen3_next")):
-        tensors = safetensors.torch.load_file(path := folder / "model.safetensors")
-        extra = {"mtp.layers.0.input_layernorm.weight": torch.ones(96)}
-        safetensors.torch.save_file(tensors | extra, folder / "both")
-        (folder / "both").replace(path)
+        add_prediction_head(folder, model.config.get_text_config())
     return folder, models.oracle_logprobs(model, TOKENS)
+
+
+def add_prediction_head(folder, config):
+    """The published models have one: a layer like those with attention, and a way in and out."""
+    tensors, width = safetensors.torch.load_file(folder / "model.safetensors"), config.hidden_size
+    layer = f".layers.{config.layer_types.index(families.FULL)}."
+    head = {f"layers.0.{k.split(layer)[1]}": v.roll(1, 0) for k, v in tensors.items() if layer in k}
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        head[f"{norm}.weight"] = torch.randn(width)
+    head["fc.weight"] = torch.randn(width, 2 * width)
+    tensors |= {f"mtp.{name}": tensor for name, tensor in head.items()}
+    safetensors.torch.save_file(tensors, folder / "both")
+    (folder / "both").replace(folder / "model.safetensors")
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +95,8 @@ def converted(request, tmp_path_factory):
     folder, wanted = families.mxfp4_folder()
     made["mxfp4"] = shutil.copytree(folder, root / "mxfp4"), wanted
     script, folders = Path(__file__).with_name("convert.py"), [f for f, _ in made.values()]
-    subprocess.run([sys.executable, script, source, *folders], check=True)
+    environment = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{source / 'gguf-py'}"}
+    subprocess.run([sys.executable, script, *folders], env=environment, check=True)
     return made
 
 
@@ -146,3 +162,15 @@ def test_a_saved_copy_is_the_same_model(converted, tmp_path, name):
     config = config_of(converted[name][0] / "q8_0.gguf")
     save_quantized(config, tmp_path / "saved")
     assert_matches(tmp_path / "saved", logprobs(find_model(config)))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "qwen3_next"])
+def test_the_prediction_head_has_the_weights_of_the_original(converted, name):
+    folder, both = converted[name][0], []
+    for path in (folder, find_model(config_of(folder / "f32.gguf"))):
+        checkpoint = open_checkpoint(path)
+        sources = read_layout(path, checkpoint.names, predicts=True).weights
+        own = {key: source for key, source in sources.items() if key.startswith("mtp.")}
+        both.append({key: torch.cat(list(read_values(checkpoint, s))) for key, s in own.items()})
+    assert "mtp.fc.weight" in both[0]
+    torch.testing.assert_close(*both)

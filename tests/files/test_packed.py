@@ -1,11 +1,13 @@
 """GPTQ, AWQ and compressed-tensors checkpoints, against transformers on the values they encode."""
 
+import re
+
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
-from tests.support import models
+from tests.support import families, models
 from tests.support.weight_files import TOKENS, assert_same_logprobs, random_model
 from treadle import LLM, SamplingParams, TreadleError
 from treadle.config import EngineConfig
@@ -29,9 +31,18 @@ def words(codes, bits, places=range(8)):
     return torch.from_numpy(packed.view(np.int32))
 
 
-def save_packed(folder, settings, family="qwen2", shuffled=False):
+def matrix(model, name):
+    """An expert's is part of a stack in the model, and a tensor of its own in the checkpoint."""
+    if not (match := re.fullmatch(r"(.*experts)\.(\d+)\.(\w+)_proj.weight", name)):
+        return model.get_parameter(name).data
+    experts, index = model.get_submodule(match[1]), int(match[2])
+    gate, up = experts.gate_up_proj.data[index].chunk(2)
+    return {"gate": gate, "up": up, "down": experts.down_proj.data[index]}[match[3]]
+
+
+def save_packed(folder, settings, family="qwen2", shuffled=False, model=None, floats=None):
     """Returns the model with the values that the random codes stand for."""
-    model, method = random_model(family), settings["quant_method"]
+    model, method = model or random_model(family), settings["quant_method"]
     own = (
         settings["config_groups"]["group_0"]["weights"] if "config_groups" in settings else settings
     )
@@ -40,8 +51,10 @@ def save_packed(folder, settings, family="qwen2", shuffled=False):
     models.byte_tokenizer().save_pretrained(folder)
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
     for name in [name for name in tensors if name.endswith(("proj.weight", "attn.weight"))]:
+        if name == floats:
+            continue
         del tensors[name]
-        weight = model.get_parameter(name).data
+        weight = matrix(model, name)
         weight = weight.T if family == "gpt2" else weight
         rows, columns = weight.shape
         groups = torch.arange(columns) // (GROUP if own["group_size"] == GROUP else columns)
@@ -100,6 +113,28 @@ def test_the_codes_are_kept(tmp_path, case):
     model = save_packed(tmp_path, settings, **options)
     formats = assert_same_logprobs(tmp_path, model, load_in_low_bit="fp32")
     assert set(formats.values()) == {format, "fp32"}
+
+
+def test_a_hybrid_with_experts_keeps_its_codes(tmp_path):
+    sizes = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64, "head_dim": 32}
+    model = save_packed(tmp_path, GPTQ, model=families.random_model("qwen3_next", **sizes))
+    formats = assert_same_logprobs(tmp_path, model, load_in_low_bit="fp32")
+    assert {f for name, f in formats.items() if "expert" in name and "_proj" in name} == {
+        "sym_int4"
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shuffled": True}, "act-order .* not supported for experts"),
+        ({"floats": "model.layers.1.mlp.experts.3.up_proj.weight"}, "must share a format"),
+    ],
+)
+def test_experts_that_one_op_cannot_run_are_refused(tmp_path, options, message):
+    model = families.random_model("qwen3_moe", moe_intermediate_size=32, head_dim=32)
+    with pytest.raises(TreadleError, match=message):
+        assert_same_logprobs(tmp_path, save_packed(tmp_path, GPTQ, model=model, **options))
 
 
 def test_act_order_is_served_by_the_default_backend(tmp_path):

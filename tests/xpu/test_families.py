@@ -13,7 +13,7 @@ KERNELS = [pytest.param(name, marks=pytest.mark.xpu_kernels(name)) for name in (
 
 @pytest.fixture(scope="module", params=KERNELS)
 def kernels(request):
-    plugin = load_plugin("xpu", {"kernels": request.param})
+    plugin = load_plugin("xpu", options={"kernels": request.param})
     return open_kernels(plugin, Setup(device=plugin.probe.devices[0], threads=2, dtype="float32"))
 
 
