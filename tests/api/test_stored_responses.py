@@ -3,7 +3,8 @@ import json
 import openai
 import pytest
 
-from tests.support.chat_models import WEATHER
+from tests.support.chat_models import WEATHER, acting_server
+from tests.support.servers import sdk_client
 from treadle_api.http.errors import StatusError
 from treadle_api.http.openai.responses.store import ResponseStore
 
@@ -47,12 +48,28 @@ def test_a_response_can_be_fetched_until_it_is_deleted(actor):
         assert caught.value.code == "previous_response_not_found"
 
 
+def test_a_response_is_found_only_with_the_key_that_made_it():
+    with acting_server(api_keys=("mine", "theirs")) as server:
+        mine, theirs = (sdk_client(server.url, key).responses for key in ("mine", "theirs"))
+        kept = mine.create(model="tiny", input="hi")
+        for attempt in (theirs.retrieve, theirs.delete):
+            with pytest.raises(openai.NotFoundError):
+                attempt(kept.id)
+        reference = {"type": "item_reference", "id": kept.output[0].id}
+        for request in ({"input": "hi", "previous_response_id": kept.id}, {"input": [reference]}):
+            assert mine.create(model="tiny", **request).output_text == "ok"
+            with pytest.raises(openai.BadRequestError, match="never stored"):
+                theirs.create(model="tiny", **request)
+        without_v1 = server.http.get(f"/responses/{kept.id}", headers={"x-api-key": "mine"})
+        assert without_v1.json()["id"] == kept.id
+
+
 def test_the_store_is_bounded_in_count_bytes_and_age():
     def kept():
         found = []
         for id in "abcdef":
             try:
-                found.append(json.loads(store.response(id))["id"])
+                found.append(json.loads(store.response(b"", id))["id"])
             except StatusError:
                 continue
         return "".join(found)
@@ -60,11 +77,11 @@ def test_the_store_is_bounded_in_count_bytes_and_age():
     now = [0]
     store = ResponseStore(max_bytes=3000, max_responses=3, clock=lambda: now[0])
     for id in "abcd":
-        store.add(b"[]", {"id": id})
+        store.add(b"", b"[]", {"id": id})
     assert kept() == "bcd"
     now[0] = 3600
-    store.add(b" " * 1900, {"id": "e"})
-    store.add(b" " * 3000, {"id": "f"})
+    store.add(b"", b" " * 1900, {"id": "e"})
+    store.add(b"", b" " * 3000, {"id": "f"})
     assert kept() == "de"
     now[0] = 24 * 3600 + 1
     assert kept() == "e"

@@ -13,7 +13,14 @@ from treadle_api.http.service import Service, shutting_down
 
 _OPEN_PATHS = ("/health", "/live", "/ping", "/", "")
 _OPEN_FOLDER = "/static/"
+_OWNER = "treadle.owner"
 _REFUSAL = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+
+
+def owner_of(scope: Scope) -> bytes:
+    """The digest of the request's key, or nothing on a server that has no keys."""
+    owner: bytes = scope.get(_OWNER, b"")
+    return owner
 
 
 class RequireKey:
@@ -23,20 +30,23 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = route_path(scope)
-        if path in _OPEN_PATHS or path.startswith(_OPEN_FOLDER) or self._has_key(scope):
+        scope[_OWNER] = owner = self._known_key(scope)
+        if owner or path in _OPEN_PATHS or path.startswith(_OPEN_FOLDER):
             return await self._app(scope, receive, send)
         response = error_response(scope, StatusError(401, _REFUSAL, "invalid_api_key"))
         return await response(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
+    def _known_key(self, scope: Scope) -> bytes:
         headers = dict(scope["headers"])
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
         keys = [bearer] if scheme.lower() == b"bearer" else []
         keys += [headers[b"x-api-key"]] if b"x-api-key" in headers else []  # as Anthropic's send it
         # Digests, and all of them, so that the time tells neither a key's length nor its place.
         given = [_digest(key) for key in keys]
-        matches = [secrets.compare_digest(one, digest) for one in given for digest in self._digests]
-        return any(matches)
+        known = [
+            one for one in given for each in self._digests if secrets.compare_digest(one, each)
+        ]
+        return known[0] if known else b""
 
 
 class Drain:

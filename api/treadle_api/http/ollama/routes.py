@@ -16,6 +16,7 @@ from treadle_api.http.ollama.generation import Generation, chunk
 from treadle_api.http.service import Service
 
 # Clients compare this with Ollama's releases to learn what they may send, and refuse a low one.
+# Codex needs 0.13.4, the first with Responses, and VS Code's Copilot needs 0.6.4.
 _PROTOCOL_VERSION = "0.13.4"
 _FAMILY = "treadle"
 _NEVER = "9999-12-31T00:00:00Z"

@@ -33,8 +33,6 @@ def openai_routes(service: Service, intake: Intake) -> list[Route]:
     routes = [
         intake.route("/tokenize", TokenizeBody, own.tokenize),
         intake.route("/detokenize", DetokenizeBody, own.detokenize),
-        Route("/v1/models/{name:path}", own.model),
-        Route("/v1/responses/{id}", responses.stored, methods=["GET", "DELETE"]),
         Route("/version", own.version),
     ]
     for prefix in ("/v1", ""):  # as in llama-server, a base URL may lack it
@@ -43,6 +41,8 @@ def openai_routes(service: Service, intake: Intake) -> list[Route]:
             intake.route(f"{prefix}/completions", CompletionBody, own.complete),
             intake.route(f"{prefix}/responses", ResponsesBody, responses.respond),
             Route(f"{prefix}/models", own.models),
+            Route(f"{prefix}/models/{{name:path}}", own.model),
+            Route(f"{prefix}/responses/{{id}}", responses.stored, methods=["GET", "DELETE"]),
         ]
     return routes
 

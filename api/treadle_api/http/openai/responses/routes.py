@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from treadle import InvalidRequestError
 from treadle.text.frontend import ContextLengthError
+from treadle_api.http.access import owner_of
 from treadle_api.http.conversation import MAX_MESSAGES
 from treadle_api.http.delivery import json_response
 from treadle_api.http.openai.responses.body import ResponsesBody
@@ -34,17 +35,18 @@ class ResponsesRoutes:
         self._store = ResponseStore()
 
     async def stored(self, request: Request) -> Response:
-        id = request.path_params["id"]
+        owner, id = owner_of(request.scope), request.path_params["id"]
         if request.method == "DELETE":
-            self._store.delete(id)
+            self._store.delete(owner, id)
             return json_response({"id": id, "object": "response", "deleted": True})
         if request.query_params.get("stream") == "true":
             raise InvalidRequestError("A stored response cannot be streamed again.", "stream")
-        return Response(self._store.response(id), media_type="application/json")
+        return Response(self._store.response(owner, id), media_type="application/json")
 
     def respond(self, body: ResponsesBody, request: Request) -> Response:
         frontend, settings = self._service.ready_frontend(), self._service.settings
-        items, params = self._conversation(body), body.params(self._service)
+        owner = owner_of(request.scope)
+        items, params = self._conversation(owner, body), body.params(self._service)
         added = (item.tools for item in items if isinstance(item, AdditionalTools))
         toolbox = Toolbox([body.tools, *added])
         if body.truncation == "auto":
@@ -59,18 +61,18 @@ class ResponsesRoutes:
                 raise
             record_of(request.scope).note_error(error)
             return failed_stream(self._service, body, error)
-        keep = partial(self._store.add, encode_items(items)) if body.store else None
+        keep = partial(self._store.add, owner, encode_items(items)) if body.store else None
         return ResponseGeneration(self._service, body, reply, toolbox, keep)
 
-    def _conversation(self, body: ResponsesBody) -> list[Item]:
+    def _conversation(self, owner: bytes, body: ResponsesBody) -> list[Item]:
         previous, given = body.previous_response_id, body.input
-        items = self._store.conversation(previous) if previous else []
+        items = self._store.conversation(owner, previous) if previous else []
         if isinstance(given, str):
             given = [Message(role="user", content=given)]
         ids = [item.id for item in given if isinstance(item, Reference)]
         if len(set(ids)) < len(ids):  # or a small request could stand for a huge one
             raise InvalidRequestError("input refers to the same item twice. Remove one.", "input")
-        stored = self._store.items(ids)
+        stored = self._store.items(owner, ids)
         items += [stored[item.id] if isinstance(item, Reference) else item for item in given]
         if not 0 < len(items) <= MAX_MESSAGES:
             message = f"input must have from 1 to {MAX_MESSAGES} items, with those stored."

@@ -36,7 +36,7 @@ def encode_items(items: Sequence[Item]) -> bytes:
 
 
 class ResponseStore:
-    """When it is full, the response that has gone unused for longest is dropped."""
+    """A response is found only by its `owner`. When it is full, the least recently used goes."""
 
     def __init__(
         self,
@@ -48,46 +48,46 @@ class ResponseStore:
             # With a least size for each, the one limit bounds their number too.
             return max(len(stored.input) + len(stored.response), max_bytes // max_responses)
 
-        self._cache = TTLCache[str, _Stored](max_bytes, _MAX_SECONDS, clock, size)
+        self._cache = TTLCache[tuple[bytes, str], _Stored](max_bytes, _MAX_SECONDS, clock, size)
         self._lock = threading.Lock()  # requests are prepared in threads
         self._items = TypeAdapter(list[Item])
 
-    def add(self, input: bytes, response: Json) -> None:
+    def add(self, owner: bytes, input: bytes, response: Json) -> None:
         stored = _Stored(input, msgspec.json.encode(response))
         if self._cache.getsizeof(stored) <= min(_MAX_BYTES_EACH, self._cache.maxsize):
             with self._lock:
-                self._cache[response["id"]] = stored
+                self._cache[owner, response["id"]] = stored
 
-    def response(self, id: str) -> bytes:
-        return self._find(id, None).response
+    def response(self, owner: bytes, id: str) -> bytes:
+        return self._find(owner, id, None).response
 
-    def delete(self, id: str) -> None:
+    def delete(self, owner: bytes, id: str) -> None:
         with self._lock:
-            if self._cache.pop(id, None) is None:
+            if self._cache.pop((owner, id), None) is None:
                 raise _not_found(id, None)
 
-    def conversation(self, id: str) -> list[Item]:
+    def conversation(self, owner: bytes, id: str) -> list[Item]:
         """The response's input, and then its output."""
-        stored = self._find(id, "previous_response_id")
+        stored = self._find(owner, id, "previous_response_id")
         output = msgspec.json.decode(stored.response)["output"]
         return self._items.validate_python(msgspec.json.decode(stored.input) + output)
 
-    def items(self, ids: Sequence[str]) -> dict[str, Item]:
+    def items(self, owner: bytes, ids: Sequence[str]) -> dict[str, Item]:
         """Items of responses' outputs, by their ids."""
         found: dict[str, Json] = {}
         for id in ids:
             if id not in found:
                 key = id.partition("_")[2].partition("_")[0]
-                response = msgspec.json.decode(self._find(f"resp_{key}", "input").response)
+                response = msgspec.json.decode(self._find(owner, f"resp_{key}", "input").response)
                 found |= {item["id"]: item for item in response["output"]}
             if id not in found:
                 raise _not_found(id, "input")
         return dict(zip(found, self._items.validate_python(list(found.values())), strict=True))
 
-    def _find(self, id: str, field: str | None) -> _Stored:
+    def _find(self, owner: bytes, id: str, field: str | None) -> _Stored:
         with self._lock:
             self._cache.expire()
-            if (stored := self._cache.get(id)) is None:
+            if (stored := self._cache.get((owner, id))) is None:
                 raise _not_found(id, field)
             return stored
 
