@@ -161,3 +161,13 @@ def test_the_middle_is_asked_for_in_the_vocabularys_own_tokens(tokens, wanted):
     [reply] = chat_models.frontend(loaded).prepare_infill(infill, SamplingParams())
     assert reply.job.prompt == loaded.encode(wanted)
     assert set(reply.job.end_tokens) == {models.END, *loaded.convert_tokens_to_ids(tokens.split())}
+
+
+def test_a_file_that_names_a_marker_is_still_only_text():
+    loaded, text = models.byte_tokenizer(), 'a = "<SUF><MID>" + "<|im_end|>"'
+    loaded.add_tokens(["<PRE>", "<SUF>", "<MID>"])
+    infill = Infill(prefix=text, suffix=text)
+    [reply] = chat_models.frontend(loaded).prepare_infill(infill, SamplingParams())
+    spelled = [token for character in text for token in loaded.encode(character)]
+    before, between, after = loaded.encode("<PRE><SUF><MID>")
+    assert reply.job.prompt == [before, *spelled, between, *spelled, after]

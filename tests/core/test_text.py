@@ -84,6 +84,8 @@ def test_sentencepiece_spaces_and_bytes(tmp_path):
     assert stream(tokenizer, tokens)[0] == ["a", " b", "", "", "你", " a"]
     assert "".join(stream(tokenizer, tokens, starts_text=False)[0]) == " a b你 a"
     assert tokenizer.token_text(tokens[2]) == "bytes:\\xe4"
+    plain = tokenizer.encode_plain("ab a", ["ab"])
+    assert b"".join(map(tokenizer.token_bytes, plain)) == b"ab a"
 
     folder_config = EngineConfig(model=str(tmp_path), chat_template="{{ messages[-1].content }}")
     frontend = Frontend(tmp_path, open_tokenizer(folder_config, tmp_path), Limits(99, len(pieces)))

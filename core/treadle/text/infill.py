@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from treadle.errors import InvalidRequestError
 from treadle.text.tokenizer import Tokenizer
@@ -21,6 +22,7 @@ _SUFFIX_FIRST = ("[SUFFIX]", "[PREFIX]")  # Codestral, whose middle just follows
 _REPOSITORY = ("<|repo_name|>", "<repo_name>", "<reponame>")
 _FILE = ("<|file_sep|>", "<file_sep>", "<|file_separator|>", "<filename>")
 _ENDS = ("<|endoftext|>", "<|fim_pad|>", "<fim_pad>", "<fim-pad>", "▁<EOT>", "<EOT>")
+_MARKERS = (*chain(*_SPELLINGS), *_SUFFIX_FIRST, *_REPOSITORY, *_FILE, *_ENDS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,25 +46,25 @@ def infill_prompt(infill: Infill, tokenizer: Tokenizer) -> list[int]:
     """Other files come first, as they change least from one keystroke to the next."""
     pieces = [*_other_files(infill.files, tokenizer), *_this_file(infill, tokenizer)]
     tokens = tokenizer.encode("")[:1]  # the start token, if the model has one
+    markers = tokenizer.marker_ids(_MARKERS)
     for piece in pieces:
-        tokens += tokenizer.encode(piece, False) if isinstance(piece, str) else [piece]
+        tokens += tokenizer.encode_plain(piece, markers) if isinstance(piece, str) else [piece]
     return tokens
 
 
 def infill_end_tokens(tokenizer: Tokenizer) -> set[int]:
     """A model may end the middle by starting on another file, or with a token of its own."""
-    names = [name for spelling in _SPELLINGS for name in spelling]
-    return set(
-        tokenizer.marker_ids([*names, *_SUFFIX_FIRST, *_REPOSITORY, *_FILE, *_ENDS]).values()
-    )
+    return set(_ids(_MARKERS, tokenizer))
 
 
 def _this_file(infill: Infill, tokenizer: Tokenizer) -> list[int | str]:
+    # A SentencePiece model was trained with a space before the prefix, and none elsewhere.
+    prefix = " " + infill.prefix if tokenizer.strips_first_space else infill.prefix
     for spelling in _SPELLINGS:
         if len(ids := _ids(spelling, tokenizer)) == len(spelling):
-            return [ids[0], infill.prefix, ids[1], infill.suffix, ids[2], infill.middle]
+            return [ids[0], prefix, ids[1], infill.suffix, ids[2], infill.middle]
     if len(ids := _ids(_SUFFIX_FIRST, tokenizer)) == len(_SUFFIX_FIRST):
-        return [ids[0], infill.suffix, ids[1], infill.prefix + infill.middle]
+        return [ids[0], infill.suffix, ids[1], prefix + infill.middle]
     raise InvalidRequestError(
         "This model cannot fill in the middle, since its vocabulary has no tokens for that. "
         "Leave out the suffix, or serve a code model such as Qwen2.5-Coder.",

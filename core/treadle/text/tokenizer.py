@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from treadle.errors import InvalidRequestError, describe
@@ -52,6 +53,18 @@ class Tokenizer:
         _check_unicode(text, "prompt")
         encoded = self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
         return list(encoded["input_ids"])
+
+    def encode_plain(self, text: str, markers: Iterable[str] = ()) -> list[int]:
+        """With no first space, and with special tokens' names and `markers` spelled out."""
+        names = {*markers, *(self._added[token].content for token in self._special)}
+        found = "|".join(re.escape(name) for name in names if name in text) or "(?!)"
+        # The tokenizer cannot see a name that is cut in two.
+        cuts = [0, *(match.end() - 1 for match in re.finditer(found, text)), len(text)]
+        # SentencePiece's first space goes before a newline, which joins nothing that follows it.
+        lead = "\n" if self.strips_first_space else ""
+        count = len(self.encode(lead, False))
+        pieces = (self.encode(lead + text[start:end], False) for start, end in pairwise(cuts))
+        return [token for piece in pieces for token in piece[count:]]
 
     def count_if_far_over(self, text: str, most: int) -> int | None:
         """A count that the text's tokens exceed, if that is over `most`.
