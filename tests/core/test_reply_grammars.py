@@ -163,6 +163,34 @@ def test_a_custom_tools_input_fits_its_grammar_and_comes_as_plain_text(format):
         assert re.fullmatch(pattern, model.ramble(reply, seed).joined("arguments"))
 
 
+def test_a_recursive_grammar_in_which_no_line_could_end_is_refused():
+    def allows(definition, text):
+        format = {"type": "grammar", "grammar": {"syntax": "lark", "definition": definition}}
+        tool = {"type": "custom", "custom": {"name": "f", "format": format}}
+        [reply] = model.replies(tools=[tool], callable_tools={"f"})
+        return model.allows(
+            reply, write_calls([("f", {"input": text})], reply._parser.markup.calls)
+        )
+
+    model, lines = Model(), "start: line start?\nline: "
+    for line in (r'/.+/ "\n"', "TEXT LF\nTEXT: /[^\\n]+/ // any\n%import common.LF"):
+        with pytest.raises(InvalidRequestError, match="must hold the newline"):
+            allows(lines + line, "")
+    for line in (r"/.+\n/", "LINE\n" + r'LINE: /.+/ "\n"'):
+        assert allows(lines + line, 'a"\n"b\n')
+    assert allows('start: "(" start | "=" /.+/', '((=a"')
+
+
+@pytest.mark.parametrize("format", ["xml", "glm", "gemma", "python"])
+def test_a_call_that_is_held_only_to_its_name_may_have_any_keys(format):
+    model, given = Model(format), {"-i": True, "größe": None, "file.path": "a", "New York": 2}
+    [reply] = model.replies(tools=TOOLS, callable_tools=NAMES, one_call=True)
+    text = write_calls([("weather", given)], reply._parser.markup.calls)
+    assert model.allows(reply, text)
+    [call] = reply.add(Update(0, model.loaded.encode(text), finish_reason="stop")).calls()
+    assert json.loads(call.arguments) == given
+
+
 def test_harmonys_answer_comes_after_its_header():
     model = Model("harmony")
     [reply] = model.replies(params={"json_schema": {"type": "array"}})

@@ -191,7 +191,7 @@ def test_a_pydantic_model_keeps_all_that_can_be_enforced():
     changed = {name for name, field in schema["properties"].items() if fields[name] != field}
     # Whether a Decimal has a pattern, and what it is, depends on pydantic's version.
     assert changed - {"price", "money"} == {
-        *("path", "id4", "secret", "data", "network"),  # formats
+        *("path", "id4", "secret", "data", "network"),  # formats, of which id4's became a pattern
         *("tags", "by_color", "even"),
     }
 
@@ -209,6 +209,7 @@ def test_a_pydantic_models_own_json_is_allowed():
     enforced = shaped(Everything.model_json_schema())
     assert allows(enforced, value)
     assert not allows(enforced, value.replace('"lives":9', '"lives":10'))
+    assert not allows(enforced, value.replace("-4000-", "-1000-"))
 
 
 OVERLAPPING = [{"type": "integer"}, {"minimum": 1}]

@@ -13,16 +13,18 @@ from llguidance import regex_to_lark
 
 from treadle.text.markup.formats import CallFormat, Keywords, Tags, words
 from treadle.text.markup.parameters import DEFINITIONS, Schema, alternatives, is_bare, is_text
-from treadle.text.structured.embedding import as_terminals, in_json_string
+from treadle.text.structured.embedding import as_terminals, check_line_ends, in_json_string
 from treadle.text.structured.lark import ANYTHING, Lark, either, without
 from treadle.text.structured.shapes import Shape, literal
 
 _KEY = r"[\w$@.-]+"
-_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
+# Whatever the parser reads as one key in every notation, such as -i, größe or New York.
+_ANY_KEY = r"""/[^\s<>:=,()\[\]{}"']+( [^\s<>:=,()\[\]{}"']+)*/"""
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
 _ANY_TYPE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+_PYTHON_WORDS = (("True", "boolean"), ("False", "boolean"), ("None", "null"))
 _DEEPEST = 16
 
 
@@ -61,6 +63,8 @@ def _custom_input(lark: Lark, format: CallFormat, shape: Shape) -> str:
         start, end = ('(input="', '")') if notation else ('{"input": "', '"}')
         given, banned = in_json_string(given, shape.field), []
     if not (regular := as_terminals(given, lark.new_name().upper())):
+        if not banned:  # it stands in a JSON string
+            check_line_ends(shape.grammar["lark_grammar"], shape.field)
         return f"{lark.text(start)} {lark.part({'lark_grammar': given})} {lark.text(end)}"
     name, definitions = regular
     lark.include(definitions)
@@ -139,9 +143,10 @@ class _Writer:
         return lark.up_to(end, without(markers, either(texts)))
 
     def _as_python(self, schema: object) -> str:
-        """JSON, though templates print a lone boolean as Python does."""
-        is_boolean = {"type": "boolean"} in alternatives(schema, self._root)
-        return either([self._json(schema), *(['"True"', '"False"'] if is_boolean else [])])
+        """JSON, though templates print a lone boolean or null as Python does."""
+        choices = alternatives(schema, self._root)
+        names = [word for word, kind in _PYTHON_WORDS if {} in choices or {"type": kind} in choices]
+        return either([self._json(schema), *map(literal, names)])
 
     def _quoted_by_marker(self, schema: object, notation: Keywords, depth: int) -> str:
         if depth > _DEEPEST:

@@ -27,6 +27,8 @@ _REGEX_TOKEN = re.compile(
     r"|\\[xupP]\{[^}]*\}|\\x\w\w|\\u\w{4}|\\[pP]\w|\\.|.)",
     re.DOTALL,
 )
+_REST_OF_LINE = re.compile(r"(?<!\\)(\.|\[\^(\\r)?\\n(\\r)?\])[*+]\)*$")
+_TERMINAL = re.compile(r"_?[A-Z]")
 # Those of Lark's common terminals that may hold a character which JSON escapes.
 _COMMON = {
     "CR": r"\r",
@@ -74,6 +76,30 @@ def as_terminals(lark: str, prefix: str) -> tuple[str, str] | None:
     except CycleError:
         return None
     return (renamed("start"), definitions) if is_regular else None
+
+
+def check_line_ends(lark: str, field: str) -> None:
+    """Refuses a grammar whose terminals would keep the model on one line of a JSON string for ever.
+
+    After /.+/ the lexer takes the backslash of \\n for that of \\", and then finds no way on.
+    """
+    is_open = has_newline = in_terminal = is_last = False
+    for token in _LARK_TOKEN.finditer(lark):
+        imported = [_COMMON.get(name, "") for name, _ in _imports(token)]
+        if token["defined"] or imported or token["only_in_rules"] or not in_terminal:
+            is_open |= is_last  # or else the terminal goes on
+        if token["defined"]:
+            in_terminal = bool(_TERMINAL.match(token["defined"]))
+        patterns = [token["regex"] or "", *imported]
+        ends_open = "s" not in (token["flags"] or "") and any(map(_REST_OF_LINE.search, patterns))
+        if not token["comment"]:
+            is_last = ends_open
+        has_newline |= not ends_open and r"\n" in "".join([token["string"] or "", *patterns])
+    if has_newline and (is_open or is_last):
+        cause = (
+            "it is recursive, so a terminal that runs to the end of a line must hold the newline"
+        )
+        raise cannot_enforce(field, rf"{cause} too, as /.+\n/ does")
 
 
 def in_json_string(lark: str, field: str) -> str:

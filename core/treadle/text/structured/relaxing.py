@@ -46,6 +46,9 @@ _NO_EFFECT: dict[str, tuple[object, ...]] = {
     "unevaluatedItems": (True, {}),
     "unevaluatedProperties": (True, {}),
 }
+# pydantic's formats for a UUID of one version.
+_UUIDS = tuple(f"uuid{version}" for version in range(1, 9))
+_UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-V[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 # An escape, a class of characters, the opening of a look-around, or any other character.
 _REGEX_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.", re.DOTALL)
 
@@ -83,6 +86,8 @@ def tidy(root: Schema) -> None:
                 del schema[keyword]
             elif keyword in _COUNTS and isinstance(value, float) and value.is_integer():
                 schema[keyword] = int(value)
+        if schema.get("format") in _UUIDS and "pattern" not in schema:
+            schema["pattern"] = _UUID.replace("V", schema.pop("format")[-1])
 
 
 def remove_huge_integers(root: Schema) -> set[str]:
