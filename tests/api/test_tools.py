@@ -141,3 +141,14 @@ def test_every_form_of_message_gives_the_prompt_that_transformers_does(actor):
         wanted = actor.engine.loaded.apply_chat_template(meant, tools, **arguments)["input_ids"]
         assert chat(actor, **body, return_token_ids=True).json()["prompt_token_ids"] == wanted
         assert actor.http.post("/tokenize", json=body).json()["tokens"] == wanted
+
+
+def test_a_call_with_half_a_character_is_taken_back_as_history(actor):
+    actor.engine.line = (
+        r'<tool_call>{"name": "weather", "arguments": {"city": "\ud83d"}}</tool_call>'
+    )
+    messages, create = [{"role": "user", "content": "hi"}], actor.client.chat.completions.create
+    made = create(model="tiny", messages=messages, tools=TOOLS).choices[0].message
+    result = {"role": "tool", "tool_call_id": made.tool_calls[0].id, "content": "no"}
+    create(model="tiny", messages=[*messages, made, result], tools=TOOLS)
+    assert "ud83d" in actor.engine.loaded.decode(actor.engine.job.prompt)

@@ -154,6 +154,72 @@ def test_a_conversation_that_the_probe_did_not_foresee_is_written_as_plain_turns
         prompt_of(frontend_of(turns(refuse("'hello' in m.content") + TURN)))
 
 
+def test_a_blank_beside_a_call_does_not_turn_the_history_into_plain_turns():
+    template = turns(refuse("m.tool_calls and m.content") + TURN + EACH_CALL, LIST_TOOLS)
+    template = turns(refuse("m.role == 'tool' and not loop.previtem.tool_calls")) + template
+    messages = [*HELLO, said("assistant", "\n\n", tool_calls=[call("a", {})]), said("tool", "K")]
+    assert "[tool]K" in prompt_of(frontend_of(template), messages, tools=TOOLS)
+
+
+def test_results_without_ids_are_paired_by_name():
+    calls = [{"function": {"name": name, "arguments": {}}} for name in ("a", "b", "a")]
+    results = [said("tool", text, name=name) for text, name in ("2b", "1a", "3a")]
+    messages = [*HELLO, said("assistant", "", tool_calls=calls), *results]
+    prompt = prompt_of(frontend_of(turns(TURN + EACH_CALL)), messages)
+    assert "[tool]1[tool]2[tool]3" in prompt
+
+
+@pytest.mark.parametrize("ids", [(None, None), ("a", "a"), ("a", "b")])
+def test_a_template_that_looks_a_result_up_by_its_id_finds_the_right_tool(ids):
+    look_up = (
+        "{% if m.role == 'tool' %}{% for c in (messages | selectattr('tool_calls') | list"
+        " or [{}])[0].tool_calls or [] if c.get('id') == m.get('tool_call_id') %}"
+        " of {{ c.function.name }}{% endfor %}{% endif %}"
+    )
+    calls = [{"id": id, "function": {"name": name}} for id, name in zip(ids, "xy", strict=True)]
+    messages = [*HELLO, said("assistant", "", tool_calls=calls), *(said("tool", n) for n in "12")]
+    prompt = prompt_of(frontend_of(turns(TURN + EACH_CALL + look_up)), messages)
+    assert prompt.endswith("[tool]1 of x[tool]2 of y[assistant]")
+
+
+def test_calls_in_messages_of_their_own_keep_their_results():
+    asking = [said("assistant", "", tool_calls=[call(id, {"city": id})]) for id in ("K1", "K3")]
+    results = [said("tool", "K2", tool_call_id="K1"), said("tool", "K4", tool_call_id="K3")]
+    frontend = frontend_of(AWKWARD["one call and no text with it"])
+    shown = re.findall(r"K\d", prompt_of(frontend, [*HELLO, *asking, *results], tools=TOOLS))
+    assert shown == ["K1", "K2", "K3", "K4"]
+
+
+def test_a_template_that_follows_no_reference_is_told_what_it_stands_for():
+    properties = {
+        "K1": {"anyOf": [{"$ref": "#/$defs/Unit"}, {"type": "null"}]},
+        "K2": {"type": "integer", "minimum": 1},
+    }
+    parameters = {"properties": properties, "$defs": {"Unit": {"enum": ["K3"]}}}
+    tools = [{"function": {"name": "f", "description": "", "parameters": parameters}}]
+    listing = (
+        "{% for t in tools or [] %}{{ t.function.name }} {{ t.function.description }}"
+        "{% for k, v in t.function.parameters.properties.items() %}"
+        "({{ k }} {{ v.type }} {{ v.description }}){% endfor %}{% endfor %}"
+    )
+    prompt = prompt_of(frontend_of(turns(TURN + EACH_CALL, listing)), tools=tools)
+    assert re.search(r"Unit.*K3.*\(K1 string .*Unit.*null.*\(K2 integer \)", prompt)
+    whole = prompt_of(frontend_of(turns(TURN + EACH_CALL, LIST_TOOLS)), tools=tools)
+    assert json.dumps(tools) in whole
+
+
+def test_an_answer_that_speaks_of_the_closing_marker_is_not_cut_there():
+    shown = "m.content if m.reasoning_content is string else m.content.split('</think>')[-1]"
+    frontend = frontend_of(turns("[{{ m.role }}]{{ " + shown + " }}"))
+
+    def answer(text, **chat):
+        prompt = prompt_of(frontend, [*HELLO, said("assistant", text), *HELLO], **chat)
+        return re.search(r"\[assistant](.*)\[user]", prompt)[1]
+
+    assert answer("End with </think>.") == "End with </think>."
+    assert answer("<think>a</think>b") == answer("a</think>b", reasoning_parser="none") == "b"
+
+
 def test_short_ids_still_pair_each_result_with_its_call():
     ids = "{% for c in m.tool_calls %}#{{ c.id }}" + CALL + "{% endfor %}#{{ m.tool_call_id }}"
     template = turns(refuse("m.role == 'tool' and m.tool_call_id | length != 9") + TURN + ids)

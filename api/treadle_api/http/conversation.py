@@ -1,6 +1,5 @@
 """The parts of a chat that every protocol has, in the forms in which the core takes them."""
 
-import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -69,12 +68,7 @@ class FunctionTool(Object):
 
 def function_call(name: str, arguments: str | Json, call_id: str | None) -> Json:
     """A call that was made earlier in the conversation."""
-    value: object
-    try:  # templates write an object as JSON, and would quote a string again
-        value = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        value = arguments
-    call = {"type": "function", "function": {"name": name, "arguments": value}}
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {"id": call_id, **call} if call_id else call
 
 

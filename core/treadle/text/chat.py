@@ -20,7 +20,7 @@ from treadle.text.markup.writer import write_calls
 from treadle.text.structured.checking import GrammarChecker, cannot_enforce
 from treadle.text.structured.grammar import Rules
 from treadle.text.structured.shapes import Shape, answer_shape, json_shape
-from treadle.text.template.history import Abilities, Message, fit
+from treadle.text.template.history import Abilities, Message, fit, kept_whole
 from treadle.text.template.probe import EFFORTS, Profile, probe
 from treadle.text.template.tools import (
     Tool,
@@ -139,7 +139,9 @@ class ChatTemplate:
         only_system = Abilities(system=can.system, system_after_any_role=can.system_after_any_role)
         for abilities in dict.fromkeys((can, only_system, Abilities())):
             messages = fit(chat.messages, abilities, format or BUILT_IN, instructions)
-            for shown in plainer_forms(tools, profile.shows_keywords):
+            if self.thinking and chat.reasoning_parser != "none":
+                messages = [kept_whole(message, self.thinking) for message in messages]
+            for shown in plainer_forms(tools, profile.shows_keywords, profile.shows_references):
                 yield (
                     messages,
                     {**arguments, "tools": shown or ([] if profile.needs_tools else None)},

@@ -7,12 +7,13 @@ it and on none after it, so a conversation's prompt grows at its end and the pre
 import hashlib
 import json
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from treadle.errors import InvalidRequestError
-from treadle.text.markup.formats import SHORT_ID, CallFormat
+from treadle.text.markup.formats import SHORT_ID, CallFormat, Thinking
 from treadle.text.markup.writer import write_calls
 
 Message = dict[str, Any]
@@ -56,7 +57,7 @@ def fit(
     system = [_joined(leading[0], *(each["content"] for each in leading[1:]))] if leading else []
 
     turns: list[Message] = []
-    for message, results in _exchanges(rest):
+    for message, results in _exchanges(_with_calls_joined(rest)):
         if message.get("tool_calls"):
             added = _exchange(message, results, can, format)
         elif message.get("role") == "tool" and not can.lone_results:
@@ -80,6 +81,15 @@ def fit(
     if turns and turns[0].get("role") == "assistant" and not can.assistant_first:
         turns.insert(0, {"role": "user", "content": ""})
     return system + turns
+
+
+def kept_whole(message: Message, thinking: Thinking) -> Message:
+    """Unless told the thought, a template may cut an answer where it names the closing marker."""
+    text = message["content"]
+    if message.get("role") != "assistant" or not isinstance(text, str):
+        return message
+    is_mention = thinking.closing in text and not text.lstrip().startswith(thinking.opening)
+    return {"reasoning_content": "", **message} if is_mention else message
 
 
 def _tidied(message: Mapping[str, Any]) -> Message:
@@ -118,12 +128,25 @@ def _as_object(arguments: object) -> Mapping[str, Any]:
     if isinstance(arguments, str):
         try:
             value = json.loads(arguments.strip() or "{}")
+            json.dumps(value, ensure_ascii=False).encode()  # a model may escape half a character
         except (ValueError, RecursionError):
             value = None
         return value if isinstance(value, dict) else {"malformed_arguments": arguments}
     if isinstance(arguments, Mapping | None):
         return arguments or {}
     return {"malformed_arguments": arguments}
+
+
+def _with_calls_joined(messages: list[Message]) -> list[Message]:
+    """Some clients give each of several calls a message of its own, and the results after all."""
+    joined: list[Message] = []
+    for message in messages:
+        only_calls = "tool_calls" in message and not (message["content"] or message.get("thinking"))
+        if only_calls and joined and "tool_calls" in joined[-1]:
+            joined[-1]["tool_calls"] += message["tool_calls"]
+        else:
+            joined.append(message)
+    return joined
 
 
 def _exchanges(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
@@ -156,16 +179,20 @@ def _exchange(
         ]
 
     before = []
-    if not shows_text:
+    if not can.text_with_calls:  # even a blank one, which gpt-oss refuses beside a thought
         message = {**message, "content": ""}
+    if not shows_text:
         if results:
             note = f"(Before this call, the assistant wrote: {_text_of(text).strip()})"
             results = [_joined(results[0], note), *results[1:]]
         else:
             before = [{"role": "assistant", "content": text}]
     answers = _matched(calls, results)
-    if can.needs_ids:
-        calls = [{**call, "id": _short_id(call, index)} for index, call in enumerate(calls)]
+    # Gemma's template finds a result's tool by the id, even where there is none.
+    ids = {call.get("id") for call in calls}
+    are_distinct = len(ids) == len(calls)
+    if can.needs_ids or not are_distinct or (any(ids) and not all(map(_id_of, results))):
+        calls = [{**call, "id": _short_id(call, i, are_distinct)} for i, call in enumerate(calls)]
         answers = [
             [{"name": call["function"]["name"], **one, "tool_call_id": call["id"]} for one in each]
             for call, each in zip(calls, answers, strict=True)
@@ -190,16 +217,24 @@ def _matched(calls: list[Message], results: list[Message]) -> list[list[Message]
     """Each call's results. Few templates show ids, so only the order can tell the model."""
     places = {call["id"]: index for index, call in enumerate(calls) if "id" in call}
     are_distinct = len(places) == len(calls)
+    by_name: dict[object, deque[int]] = {}  # Ollama's results have a name and no id
+    for index, call in enumerate(calls):
+        by_name.setdefault(call["function"]["name"], deque()).append(index)
     matched: list[list[Message]] = [[] for _ in calls]
     for index, result in enumerate(results):
-        in_turn = min(index, len(calls) - 1)
-        place = places.get(result.get("tool_call_id"), in_turn) if are_distinct else in_turn
+        named = by_name.get(result.get("name"))
+        in_turn = named.popleft() if named else min(index, len(calls) - 1)
+        place = places.get(_id_of(result), in_turn) if are_distinct else in_turn
         matched[place].append(result)
     return matched
 
 
-def _short_id(call: Message, index: int) -> str:
-    given = str(call.get("id") or (index, call["function"]))
+def _id_of(result: Message) -> object:
+    return result.get("tool_call_id")
+
+
+def _short_id(call: Message, index: int, is_distinct: bool) -> str:
+    given = str((is_distinct and call.get("id")) or (index, call["function"]))
     if _SHORT_ID.fullmatch(given):
         return given
     return hashlib.blake2b(given.encode(errors="replace")).hexdigest()[:SHORT_ID]

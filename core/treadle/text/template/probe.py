@@ -29,6 +29,7 @@ class Profile:
     can: Abilities
     shows_tools: bool
     shows_keywords: bool  # parameters that are named like a schema's keywords
+    shows_references: bool  # what a parameter's $ref or anyOf stands for
     needs_tools: bool  # it refuses None in their place
     calls: CallFormat | None
     thinking: Thinking | None
@@ -69,6 +70,7 @@ class _Probe:
             can=can,
             shows_tools=shows_tools,
             shows_keywords=not shows_tools or self._shows_keywords(),
+            shows_references=not shows_tools or self._shows_references(),
             needs_tools=needs_tools,
             calls=calls,
             thinking=self._thinking(),
@@ -80,6 +82,13 @@ class _Probe:
         properties = {KEYWORDS[0]: {"type": "string", "description": _ANSWER}}
         tool = _tool(NAMES[0], {**learning.PARAMETERS, "properties": properties})
         return _ANSWER in self._render(self._messages("u"), tools=[tool])
+
+    def _shows_references(self) -> bool:
+        """A template that refuses them drops nothing, and is offered a plainer form then."""
+        properties = {"alpha": {"anyOf": [{"$ref": "#/$defs/A"}], "description": "A value."}}
+        more = {"properties": properties, "$defs": {"A": {"type": "string", "enum": [_ANSWER]}}}
+        tool = _tool(NAMES[0], {**learning.PARAMETERS, **more})
+        return _ANSWER in (self._render(self._messages("u"), tools=[tool]) or _ANSWER)
 
     def _abilities(self, shows_tools: bool) -> Abilities:
         if not self._shows("uau"):  # it picks among the messages on purpose, so leave them alone

@@ -1,6 +1,7 @@
 """A request's tools, in the forms in which a template or the built-in prompt shows them."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ Tool = Mapping[str, Any]
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 # Gemma's template takes parameters with these names for keywords, and does not show them.
 KEYWORDS = ("description", "type", "properties", "required", "nullable")
+_COMBINING = re.compile(r'"(\$ref|anyOf|oneOf|allOf)": ')
 _INSIDES: dict[str, Schema] = {"array": {"items": {"type": "string"}}, "object": {"properties": {}}}
 _ONE_STRING = {
     "type": "object",
@@ -55,9 +57,12 @@ def built_in_prompt(tools: Sequence[Tool], format: CallFormat) -> str:
     return _PROMPT.format(tools=json.dumps(list(tools), ensure_ascii=False), example=example)
 
 
-def plainer_forms(tools: Sequence[Tool], shows_keywords: bool) -> Iterator[list[Tool]]:
+def plainer_forms(
+    tools: Sequence[Tool], shows_keywords: bool, shows_references: bool
+) -> Iterator[list[Tool]]:
     """The tools as they were sent, and then in forms that fewer templates refuse."""
     sent = list(tools) if shows_keywords else [_with_keywords_told(tool) for tool in tools]
+    sent = sent if shows_references else [_with_references_told(tool) for tool in sent]
     yield sent
     if sent:
         yield (filled := [_filled(tool) for tool in sent])
@@ -78,6 +83,16 @@ def _with_keywords_told(tool: Tool) -> Tool:
     if not hidden:
         return tool
     return _changed(tool, description=_told(tool["function"], "It also takes", hidden))
+
+
+def _with_references_told(tool: Tool) -> Tool:
+    """pydantic writes one for each nested model and enum, and an anyOf for each optional field."""
+    if not _COMBINING.search(json.dumps(tool["function"].get("parameters"))):
+        return tool
+    flat = _flattened(_filled(tool))
+    kept = {k: v for k, v in _properties(tool).items() if not _COMBINING.search(json.dumps(v))}
+    properties = {**_properties(flat), **kept}
+    return _changed(flat, parameters={**flat["function"]["parameters"], "properties": properties})
 
 
 def _filled(tool: Tool) -> Tool:
