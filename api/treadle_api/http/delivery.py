@@ -22,6 +22,7 @@ Pieces = AsyncIterator[tuple[int, Piece]]
 
 # The scope's key for a function from a route's path to its protocol's ErrorShape.
 ERROR_SHAPE = "treadle.error_shape"
+_MOST_HELD_BYTES = 32 << 10
 _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
@@ -109,10 +110,11 @@ class Delivery(Response, ABC):
             with self._service.held_logprobs.share() as hold:
                 hold(held_for_prompts(reply.job for reply in self._replies))
                 self._moments = Moments(record.arrived, time.monotonic())
-                async with self._service.generate(self._replies, record) as generated:
+                stream = _Stream(send_to_the_end)
+                async with self._service.generate(self._replies, record, stream.flush) as generated:
                     pieces = self._followed(generated, hold)
                     if self._is_streamed:
-                        await self._stream(pieces, send_to_the_end, record)
+                        await self._stream(pieces, stream, record)
                     else:
                         whole = json_response(await self.whole(pieces))
                         await whole(scope, receive, send_to_the_end)
@@ -141,37 +143,54 @@ class Delivery(Response, ABC):
                 hold(count_held(len(piece.tokens), self._replies[index].job.logprobs))
             yield index, piece
 
-    async def _stream(self, pieces: Pieces, send: Send, record: Record) -> None:
-        headers = [(b"content-type", self.stream_type.encode()), *_STREAM_HEADERS]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        stream, interval = _Stream(send), self._service.settings.keep_alive_interval
+    async def _stream(self, pieces: Pieces, stream: "_Stream", record: Record) -> None:
+        await stream.start(self.stream_type)
+        interval = self._service.settings.keep_alive_interval
         timer = asyncio.create_task(stream.keep_alive(interval, self.keep_alive))
         failure = None
         try:
             async for event in self.events(pieces):
-                await stream.send(event)
+                if stream.add(event) >= _MOST_HELD_BYTES:
+                    await stream.flush()
         except Exception as error:
             failure = error
             record.note_error(error)
         finally:
             timer.cancel()
-        last = self.error_events(failure) if failure else b""
-        await send({"type": "http.response.body", "body": last})
+        await stream.end(self.error_events(failure) if failure else b"")
         if failure and not isinstance(failure, TreadleError):
             raise failure  # for the log
 
 
 class _Stream:
+    """A write costs more than making its event, so events that are ready together share one."""
+
     def __init__(self, send: Send) -> None:
         self._send = send
+        self._held = bytearray()
         self._last_sent = time.monotonic()
-        self._unsent = 0  # events that wait for a slow client
+        self._unsent = 0  # writes that wait for a slow client
 
-    async def send(self, event: bytes) -> None:
-        self._unsent += 1
-        await self._send({"type": "http.response.body", "body": event, "more_body": True})
-        self._unsent -= 1
+    async def start(self, content_type: str) -> None:
+        headers = [(b"content-type", content_type.encode()), *_STREAM_HEADERS]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         self._last_sent = time.monotonic()
+
+    def add(self, event: bytes) -> int:
+        """Returns how many bytes wait for a flush."""
+        self._held += event
+        return len(self._held)
+
+    async def flush(self) -> None:
+        if self._held:
+            body, self._held = bytes(self._held), bytearray()
+            self._unsent += 1
+            await self._send({"type": "http.response.body", "body": body, "more_body": True})
+            self._unsent -= 1
+            self._last_sent = time.monotonic()
+
+    async def end(self, last: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": bytes(self._held + last)})
 
     async def keep_alive(self, interval: float, event: Callable[[], bytes]) -> None:
         """Proxies and clients give up on a silent connection."""
@@ -181,7 +200,8 @@ class _Stream:
             elif self._unsent:  # which may be the last, and nothing may follow that
                 await asyncio.sleep(interval)
             else:
-                await self.send(event())
+                self.add(event())
+                await self.flush()
 
 
 async def disconnect(receive: Receive) -> None:

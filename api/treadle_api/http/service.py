@@ -92,26 +92,35 @@ class Service:
 
     @asynccontextmanager
     async def generate(
-        self, replies: Sequence[Reply], record: Record
+        self, replies: Sequence[Reply], record: Record, caught_up: Callable[[], Awaitable[None]]
     ) -> AsyncIterator[AsyncIterator[tuple[int, Piece]]]:
-        """Each reply's index and next piece, as they come. Leaving the block cancels their jobs."""
+        """Each reply's index and next piece, as they come. Leaving the block cancels their jobs.
+
+        `caught_up` is called whenever the next piece has to be waited for.
+        """
         self._check_room(429)
         if self.settings.log_prompts:
             self._log_prompts(replies, record)
         timing = Timing(self.ready_metrics(), replies, record.arrived)
         try:
             with self.engine.submit([reply.job for reply in replies]) as updates:
-                async with aclosing(self._pieces(replies, updates.get, timing)) as pieces:
+                async with aclosing(self._pieces(replies, updates, timing, caught_up)) as pieces:
                     yield pieces
         finally:
             record.notes[:0] = timing.close()
 
     async def _pieces(
-        self, replies: Sequence[Reply], next_update: Callable[[], Awaitable[Update]], timing: Timing
+        self,
+        replies: Sequence[Reply],
+        updates: asyncio.Queue[Update],
+        timing: Timing,
+        caught_up: Callable[[], Awaitable[None]],
     ) -> AsyncGenerator[tuple[int, Piece]]:
         open_replies = {reply.job.id: index for index, reply in enumerate(replies)}
         while open_replies:
-            update = await next_update()
+            if updates.empty():
+                await caught_up()
+            update = await updates.get()
             if (index := open_replies.get(update.id)) is None:
                 continue  # already on its way when a stop string ended the reply
             timing.update(index, update)
