@@ -248,6 +248,15 @@ def test_a_chat_has_one_start_token_and_named_templates_are_kept(tmp_path, start
     assert tokenizer.render_chat(chat, tools=[]).endswith("b")
 
 
+def test_the_tokens_that_a_file_suppresses_are_never_drawn(tmp_path):
+    model = random_model("llama")
+    best, second = models.oracle_logprobs(model, TOKENS)[-1].topk(2).indices.tolist()
+    extra = {"tokenizer.ggml.suppress_tokens": [best]}
+    llm = LLM(save_gguf(tmp_path / "a.gguf", model, "llama", extra=extra), threads=1)
+    [reply] = llm.generate(TOKENS, SamplingParams(max_tokens=1, temperature=0))
+    assert reply.token_ids == [second]
+
+
 def test_a_window_that_would_not_be_applied_is_refused(tmp_path):
     model = random_model("qwen2", use_sliding_window=True, sliding_window=8, max_window_layers=0)
     with pytest.raises(TreadleError, match=r"attention\.sliding_window"):

@@ -94,6 +94,8 @@ def _small_files(header: Header, with_tokenizer: bool) -> dict[str, str]:
         for theirs, ours in _SAMPLING.items()
         if (value := header.metadata.get(f"general.sampling.{theirs}")) is not None
     }
+    if suppressed := header.metadata.get("tokenizer.ggml.suppress_tokens"):
+        generation["suppress_tokens"] = suppressed
     files = {"config.json": json.dumps(_config(header))}
     if with_tokenizer or "tokenizer.ggml.tokens" in header.metadata:
         vocabulary = Vocabulary(header)

@@ -156,7 +156,7 @@ class Module:
             kv_layers=tuple(model.kv_layers),
             state_size=model.state_size,
             views=model.views,
-            prediction=model.prediction and model.prediction.program(),
+            prediction=model.prediction.program() if model.prediction else None,
             spare=frozenset(model.spare),
         )
 

@@ -103,7 +103,8 @@ def _per_layer_inputs(model: Module, x: str, config: Any) -> tuple[str, ...]:
         return ()
     if (rows := config.vocab_size_per_layer_input) < config.vocab_size:
         raise unsupported("vocab_size_per_layer_input", rows, "a row for every token")
-    width, step, pieces = size * config.num_hidden_layers, size * _LAYERS_PER_TABLE, []
+    width, step = size * config.num_hidden_layers, size * _LAYERS_PER_TABLE
+    pieces: list[str] = []
     for start in range(0, width, step):
         name, columns = f"embed_tokens_per_layer.{len(pieces)}", range(width)[start : start + step]
         model.view(f"{name}.weight", View("embed_tokens_per_layer.weight", columns=columns))

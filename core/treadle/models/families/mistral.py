@@ -35,9 +35,9 @@ def lay_out(root: Module, config: Any) -> None:
 
 def _gguf_config(file: Metadata) -> dict[str, Any]:
     """The older ones have Llama's architecture in GGUF files."""
-    config = file.decoder("ministral3") | {"sliding_window": file.window}
+    config = file.decoder("ministral3")
     config["rope_parameters"][_GROWTH] = file.get("attention.temperature_scale")
-    return config
+    return config | {"sliding_window": file.window}
 
 
 GGUF = {"mistral3": Gguf(config=_gguf_config, restore=restore_halves)}

@@ -206,7 +206,7 @@ def _gguf_config(model_type: str, file: Metadata) -> dict[str, Any]:
     period, heads = file.get("full_attention_interval", 4), file["ssm.time_step_rank"]
     usual = [(layer + 1) % period for layer in range(file.layers)]
     recurrent = file.get("attention.recurrent_layers", usual)[: file.layers]
-    config = file.decoder(model_type) | {
+    config: dict[str, Any] = file.decoder(model_type) | {
         "layer_types": [_LINEAR if is_recurrent else FULL for is_recurrent in recurrent],
         "attention_bias": file.has("attn_q.bias"),
         "linear_conv_kernel_dim": file["ssm.conv_kernel"],
