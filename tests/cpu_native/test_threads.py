@@ -1,6 +1,7 @@
 """Where threads run and when they sleep, on described cores that are really two."""
 
 import os
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -105,10 +106,13 @@ def test_threads_spin_after_a_step_if_they_have_their_cores_and_then_sleep(machi
         files = (Path(f"/proc/self/task/{thread}/stat") for thread in runtime.worker_ids())
         return {file.read_text().rpartition(")")[2].split()[0] for file in files}
 
-    def step():
+    def states_after_a_step():
         with runtime.working():
             kernels.matmul(runtime, torch.zeros(1, 128), weight)
+        time.sleep(0.1)
+        return states()
 
+    wait_until(lambda: states_after_a_step() == {"S"})
     machine.pass_time(0)
-    wait_until(lambda: step() or all(states() == {"R"} for _ in range(20)))
+    wait_until(lambda: states_after_a_step() == {"R"})
     wait_until(lambda: states() == {"S"})
