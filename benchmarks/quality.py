@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from treadle.config import EngineConfig
 from treadle.quantization.evaluate import Quality, Tally, backend_predictor
-from treadle.quantization.passages import PASSAGE_TOKENS
+from treadle.text.passages import PASSAGE_TOKENS
 
 _TOPICS = ("execmodel", "import", "objects", "calls")
 

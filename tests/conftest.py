@@ -27,6 +27,7 @@ def pytest_configure(config):
     # need. So this process has one, and those of the processes that it starts sleep.
     torch.set_num_threads(1)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ["TREADLE_WEIGHT_CACHE_SIZE"] = "0"  # tests leave the user's cache alone
     settings.register_profile("treadle", derandomize=True, deadline=None, database=None)
     settings.load_profile("treadle")
     if path := config.getoption("--native-module"):

@@ -37,6 +37,7 @@ PackedWeight random_weight(Runtime& runtime, const char* format) {
   constexpr int kRows = 64, kColumns = 768;
   const auto integers = random_bytes(kRows * kColumns, true);
   const auto floats = random_bytes(kRows * kColumns * sizeof(float), false);
+  const Floats column_scales = random_floats(kColumns, 10);
   CanonicalWeight source{format, {integers.data(), kRows, kColumns}};
   if constexpr (IntegerBlock<Block>) {
     constexpr int kGroups = kColumns / Block::kGroupColumns;
@@ -50,6 +51,10 @@ PackedWeight random_weight(Runtime& runtime, const char* format) {
         source.factors[which] = {floats.data() + which, kRows, 2 * kGroups};
       }
     }
+  } else if constexpr (IsRotated<Block>) {
+    source.factors[0] = {floats.data(), kRows, sizeof(float)};
+    source.column_scales = {reinterpret_cast<const char*>(column_scales.data()), 1,
+                            kColumns * sizeof(float)};
   } else {
     source.codes = {floats.data(), kRows, kColumns * sizeof(typename Block::Code)};
     if (HasRowScales<Block>) source.factors[0] = {floats.data(), kRows, sizeof(float)};
@@ -136,8 +141,8 @@ int main(int count, char** arguments) {
     for (const int tokens : batches) {
       const Floats got = multiply(tested, weight, tokens);
       failures += !agree(got, multiply(portable, weight, tokens));
-      failures += !agree(got, multiply_plainly(portable, weight, tokens),
-                         IntegerBlock<Block> ? 0.01 : 1e-5);
+      failures +=
+          !agree(got, multiply_plainly(portable, weight, tokens), HasCodes<Block> ? 0.01 : 1e-5);
     }
   });
   const auto got = small_ops(tested), wanted = small_ops(portable);

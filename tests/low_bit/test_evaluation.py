@@ -8,7 +8,7 @@ import torch
 
 from tests.support.models import PROSE, byte_tokenizer, load_oracle, oracle_logprobs, save_model
 from treadle import TreadleError
-from treadle.quantization.passages import cut_passages, read_text
+from treadle.text.passages import cut_passages, read_text
 
 
 def test_figures_are_those_of_transformers_with_ggufs_rounding(treadle, prose, tmp_path, capsys):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support import backends, families, models
+from treadle.backend import ALL_FORMATS
 from treadle.config import FORMATS, EngineConfig
 from treadle.models.families import read_layout
 from treadle.models.loading import open_checkpoint
@@ -40,7 +41,9 @@ def test_every_format_runs_as_its_weights_dequantized_do(name):
 
 @pytest.mark.parametrize("name", families.SMALL)
 def test_a_saved_folder_gives_the_same_logits(name, tmp_path):
-    format = FORMATS[list(families.SMALL).index(name) % len(FORMATS)]
+    # folder_logprobs does not smooth, so the rotated formats have a test of their own.
+    formats = [format for format in FORMATS if not ALL_FORMATS[format].is_rotated]
+    format = formats[list(families.SMALL).index(name) % len(formats)]
     save_quantized(config_of(name, format), tmp_path / "saved")
     native = opened("cpu_native", threads=1)
     got = backends.folder_logprobs(native, tmp_path / "saved", TOKENS, format="auto")

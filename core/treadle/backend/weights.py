@@ -1,5 +1,6 @@
 """The canonical weight: checkpoint readers produce it and backends repack it."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from types import MappingProxyType
@@ -9,6 +10,10 @@ from torch import Tensor
 
 GROUP_SIZE = 32
 UNIT_SIZE = 256
+HADAMARD_SIZE = 512
+# With no more columns than this, a row of unsigned bytes times signed ones sums within an int32.
+MOST_ROTATED_COLUMNS = 65536
+_SYLVESTER = torch.tensor([[(-1) ** (i & j).bit_count() for j in range(32)] for i in range(32)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +29,7 @@ class WeightFormat:
     has_row_scales: bool = False  # one float32 scale for the whole row
     table: tuple[int, ...] = ()
     has_exponents: bool = False  # a scale is a uint8 e, which stands for 2 ** (e - 128)
+    is_rotated: bool = False  # a row is hadamard(codes) * its scale * the column scales
 
     @property
     def bytes_per_value(self) -> float:
@@ -54,6 +60,17 @@ _NF4 = (-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127)
 # Twice the values of a 4-bit float with two bits of exponent.
 _FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
+# The sixteen levels that fit a normal distribution best, in 127ths of the largest.
+_NORMAL = (-127, -96, -75, -58, -44, -31, -18, -6, 6, 18, 31, 44, 58, 75, 96, 127)
+
+
+def _rotated(bits: int, table: tuple[int, ...] = ()) -> WeightFormat:
+    least = 0 if table else -(2 ** (bits - 1))
+    return WeightFormat(
+        dtype=torch.int8, bits=bits, least=least, has_row_scales=True, table=table, is_rotated=True
+    )
+
+
 # These are frozen, since a backend may declare all of them without naming each.
 WEIGHT_FORMATS: Mapping[str, WeightFormat] = MappingProxyType(
     {
@@ -80,6 +97,9 @@ ALL_FORMATS: Mapping[str, WeightFormat] = MappingProxyType(
         "mxfp4": WeightFormat(
             dtype=torch.int8, bits=4, group=GROUP_SIZE, table=_FP4, has_exponents=True
         ),
+        "rot_int4": _rotated(4, _NORMAL),
+        "rot_int6": _rotated(6),
+        "rot_int8": _rotated(8),
     }
 )
 
@@ -88,8 +108,11 @@ ALL_FORMATS: Mapping[str, WeightFormat] = MappingProxyType(
 class Weight:
     """A matrix of [rows, columns], with one row for each output, in one of ALL_FORMATS.
 
-    Each tensor has one row for each of the matrix's. A row's last group may be short, except in
-    a format with units, whose columns are a multiple of UNIT_SIZE. All values are finite.
+    Each tensor but `column_scales` has one row for each of the matrix's. A row's last group may be
+    short, except in a format with units, whose columns are a multiple of UNIT_SIZE. All values
+    are finite.
+
+    To multiply by a rotated weight, multiply hadamard(x * column_scales) by its codes and scales.
     """
 
     format: str
@@ -98,6 +121,7 @@ class Weight:
     offsets: Tensor | None = field(default=None, repr=False)  # [rows, groups]
     scale_units: Tensor | None = field(default=None, repr=False)  # [rows, columns / UNIT_SIZE]
     offset_units: Tensor | None = field(default=None, repr=False)
+    column_scales: Tensor | None = field(default=None, repr=False)  # float32 of [1, columns]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -128,11 +152,38 @@ class Weight:
 
         codes = self.codes[rows]
         values = (torch.tensor(format.table)[codes.int()] if format.table else codes).float()
+        if self.column_scales is not None:
+            values = hadamard(values) * self.column_scales
         if (scales := self.group_scales(rows)) is not None:
             values = values * spread(scales)
         if (offsets := self.group_offsets(rows)) is not None:
             values = values + spread(offsets)
         return values
+
+
+def hadamard_blocks(columns: int) -> list[int]:
+    """As many of HADAMARD_SIZE as fit, and then the powers of two that sum to the rest."""
+    count, rest = divmod(columns, HADAMARD_SIZE)
+    powers = (1 << bit for bit in reversed(range(rest.bit_length())))
+    return [HADAMARD_SIZE] * count + [size for size in powers if rest & size]
+
+
+def hadamard(x: Tensor) -> Tensor:
+    """Each block of each row, times Sylvester's matrix of 1 and -1 in that size.
+
+    Doing it twice multiplies each block by its size.
+    """
+    results, start = [], 0
+    for size, count in Counter(hadamard_blocks(x.shape[1])).items():
+        # As two small products, since the matrix is the Kronecker product of smaller ones.
+        inner = min(size, len(_SYLVESTER))
+        outer, signs = size // inner, _SYLVESTER.to(x.dtype)
+        blocks = x[:, start : (start := start + size * count)].reshape(-1, outer, inner)
+        turned = signs[:outer, :outer].expand(len(blocks), -1, -1) @ (
+            blocks @ signs[:inner, :inner]
+        )
+        results.append(turned.view(len(x), size * count))
+    return torch.cat(results, dim=1) if len(results) > 1 else results[0]
 
 
 def _in_units(factors: Tensor | None, units: Tensor | None, rows: Tensor | slice) -> Tensor | None:

@@ -1,17 +1,30 @@
 """From float32 values to a canonical weight. The integer formats round as GGUF's do."""
 
+import hashlib
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from treadle.backend import GROUP_SIZE, WEIGHT_FORMATS, Weight, WeightFormat
+from treadle.backend import ALL_FORMATS, GROUP_SIZE, Weight, WeightFormat
+from treadle.backend.weights import HADAMARD_SIZE, hadamard, hadamard_blocks
+
+_DEVIATIONS = 2.733  # the largest of the sixteen levels that fit a normal distribution best
 
 
-def quantize(values: Tensor, format: str) -> Weight:
-    """Takes any format but those with units, which only GGUF files supply."""
-    traits = WEIGHT_FORMATS[format]
-    if traits.has_units:
+def quantize(values: Tensor, format: str, column_scales: Tensor | None = None) -> Weight:
+    """Takes any format but those with units or exponents, which only checkpoints supply.
+
+    `column_scales` are for a rotated format. Without them, nothing is smoothed.
+    """
+    traits = ALL_FORMATS[format]
+    if traits.has_units or traits.has_exponents:
         raise ValueError(f"there is no quantizer for {format}")
+    if traits.is_rotated:
+        if column_scales is None:
+            column_scales = column_scales_for(torch.ones(values.shape[1]))
+        codes, scales = encode_rows(rotate(values, column_scales), traits)
+        return Weight(format=format, codes=codes, scales=scales, column_scales=column_scales)
     if traits.has_row_scales:
         largest = torch.finfo(traits.dtype).max
         scales = values.abs().amax(dim=1, keepdim=True) / largest
@@ -36,6 +49,46 @@ def quantize(values: Tensor, format: str) -> Weight:
         scales=scales.flatten(1).half(),
         offsets=None if offsets is None else offsets.flatten(1).half(),
     )
+
+
+def column_scales_for(smoothing: Tensor) -> Tensor:
+    """Those that divide each activation by its entry in `smoothing`, and keep the rest a rotation.
+
+    Their signs are arbitrary, so that no pattern in a matrix lines up with Hadamard's.
+    """
+    noise = bytearray(hashlib.shake_128(b"treadle").digest(len(smoothing)))
+    signs = torch.frombuffer(noise, dtype=torch.uint8) % 2 * 2.0 - 1
+    return (signs / (smoothing * _block_sizes(len(smoothing)).sqrt()))[None]
+
+
+def rotate(values: Tensor, column_scales: Tensor) -> Tensor:
+    """The rows that a rotated weight's codes and scales stand for."""
+    smoothed = values / (column_scales * _block_sizes(values.shape[1]))
+    # In whole steps every sum is exact, so the result does not depend on the number of threads.
+    steps = smoothed.abs().amax(dim=1, keepdim=True) / (2**24 / HADAMARD_SIZE)
+    return hadamard(smoothed.mul_(_reciprocal(steps)).round_()).mul_(steps)
+
+
+def encode_rows(rows: Tensor, traits: WeightFormat) -> tuple[Tensor, Tensor]:
+    """The codes of rotated rows, which are close to normal, and a scale for each."""
+    if not traits.table:
+        return _encode_int8(rows) if traits.bits == 8 else _encode_narrow(rows, traits)
+    table, top = torch.tensor(traits.table, dtype=torch.float32), traits.table[-1]
+    # The levels are whole, so half steps tell which is nearest. That is far faster than a search.
+    nearest = torch.bucketize(torch.arange(-top, top, 0.5) + 0.25, (table[1:] + table[:-1]) / 2)
+    squares = rows.square().sum(dim=1, keepdim=True)
+    scales = (squares / rows.shape[1]).sqrt() * (_DEVIATIONS / top)
+    halves = (rows * (2 * _reciprocal(scales))).add_(2 * top).nan_to_num_().clamp_(0, 4 * top - 1)
+    places = halves.int().flatten()
+    levels = table[nearest].index_select(0, places).view_as(rows)
+    # Least squares would shrink every row a little. With this scale a row keeps its own length.
+    scales = squares * _reciprocal(levels.mul_(rows).sum(dim=1, keepdim=True))
+    return nearest.to(torch.int8).index_select(0, places).view_as(rows), scales
+
+
+def _block_sizes(columns: int) -> Tensor:
+    sizes = torch.tensor(hadamard_blocks(columns))
+    return sizes.repeat_interleave(sizes).float()
 
 
 def _encode_narrow(groups: Tensor, traits: WeightFormat) -> tuple[Tensor, Tensor]:

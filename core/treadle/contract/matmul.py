@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.backend import Weight
+from treadle.backend import ALL_FORMATS, Weight
+from treadle.backend.weights import MOST_ROTATED_COLUMNS, hadamard
 from treadle.contract.assertions import ROUNDING, require, require_close, require_form, unchanged
 from treadle.contract.inputs import Random, indexes
 from treadle.contract.weights import encode, extreme_weight, fitting_columns, magnitudes
@@ -21,6 +22,7 @@ _SHAPES = ((1, 1), (31, 33), (64, 64), (70, 545), (33, 2100))
 # Integer weights may meet activations in int8, and narrow floats in bfloat16, whatever the dtype.
 _INT8_ERROR, _BFLOAT16_ERROR, _FLOAT32_ERROR = 0.008, 0.002, 1e-6
 _ACTIVATION_ERROR = {"sym_int4": 0.006, "fp32": _FLOAT32_ERROR}
+_WHOLE_ROW_ERROR = 0.012  # a rotated weight may meet int8 with one scale for each token
 
 
 def batch_sizes(
@@ -28,7 +30,7 @@ def batch_sizes(
 ) -> None:
     random = Random()
     weight = _random_weight(random, 32, 64, format)
-    loaded, x = kernels.weights.load(weight), random.exact_activations(max(sizes), weight.shape[1])
+    loaded, x = kernels.weights.load(weight), _exact_activations(random, max(sizes), weight)
     wanted, terms = _product(x, weight)
     bound = (_FLOAT32_ERROR + ROUNDING[dtype]) * terms
     # All are multiplied before any is judged: a result belongs to the caller, and must last.
@@ -46,7 +48,7 @@ def odd_shapes(kernels: Kernels, format: str) -> None:
         weight = _random_weight(random, rows, columns, format)
         loaded = kernels.weights.load(weight)
         for tokens in (1, 21):
-            x = random.exact_activations(tokens, weight.shape[1])
+            x = _exact_activations(random, tokens, weight)
             _require_product(_multiply(kernels, x, loaded), x, weight, _FLOAT32_ERROR)
 
 
@@ -56,6 +58,7 @@ def ordinary_activations(kernels: Kernels, format: str, dtype: str) -> None:
     weight = _random_weight(random, 64, 256, format)
     loaded, values = kernels.weights.load(weight), weight.dequantize()
     usual = _BFLOAT16_ERROR if weight.codes.is_floating_point() else _INT8_ERROR
+    usual = _WHOLE_ROW_ERROR if ALL_FORMATS[format].is_rotated else usual
     allowed = _ACTIVATION_ERROR.get(format, usual) + ROUNDING[dtype]
     terms = float(magnitudes(weight).norm() / values.norm())
     for tokens, size in ((20, 1), (130, 1), (3, 1e7), (130, 1e7)):
@@ -71,12 +74,14 @@ def ordinary_activations(kernels: Kernels, format: str, dtype: str) -> None:
 
 def extreme_codes(kernels: Kernels, format: str) -> None:
     signs = torch.tensor([[1, 1, 1, 1], [-1, -1, -1, -1], [1, 1, -1, -1], [1, -1, 1, -1]])
-    signs = signs.repeat(1, fitting_columns(64, format) // 4)
+    # A rotated weight's whole row may be one integer sum, which must not overflow.
+    columns = MOST_ROTATED_COLUMNS if ALL_FORMATS[format].is_rotated else 64
+    signs = signs.repeat(1, fitting_columns(columns, format) // 4)
     weight = extreme_weight(signs, format)
     loaded = kernels.weights.load(weight)
     for tokens in (1, 4, 20):
         for pattern in signs:
-            x = (pattern.float() * 3e4).repeat(tokens, 1)
+            x = _before_rotation(pattern[None] * 3e4, weight).repeat(tokens, 1)
             _require_product(_multiply(kernels, x, loaded), x, weight, _INT8_ERROR)
 
 
@@ -95,7 +100,7 @@ def non_finite_rows(kernels: Kernels, format: str) -> None:
 
 def tiny_scales(kernels: Kernels, format: str) -> None:
     weight = _weight_of_all_sizes(format)
-    x = Random().exact_activations(2, weight.shape[1])
+    x = _exact_activations(Random(), 2, weight)
     _require_product(_multiply(kernels, x, kernels.weights.load(weight)), x, weight, _FLOAT32_ERROR)
 
 
@@ -119,6 +124,23 @@ def invariance(alone: Kernels, crowd: Kernels, format: str) -> None:
 
 def _random_weight(random: Random, rows: int, columns: int, format: str) -> Weight:
     return encode(random.normal(rows, fitting_columns(columns, format)), format)
+
+
+def _exact_activations(random: Random, tokens: int, weight: Weight) -> Tensor:
+    """Values that lose nothing when they are rounded to meet this weight."""
+    x = random.exact_activations(tokens, weight.shape[1])
+    if weight.column_scales is None:
+        return x
+    # Every other column of those is a group's largest value, and here a token has only one scale.
+    largest = x[:, ::2].abs().repeat_interleave(2, dim=1)[:, : x.shape[1]]
+    return _before_rotation(x / largest * largest[:, :1], weight)
+
+
+def _before_rotation(x: Tensor, weight: Weight) -> Tensor:
+    """The activations that meet the weight's codes as `x`."""
+    if weight.column_scales is None:
+        return x
+    return hadamard(x) / (hadamard(hadamard(torch.ones_like(x[:1]))) * weight.column_scales)
 
 
 def _weight_of_all_sizes(format: str) -> Weight:

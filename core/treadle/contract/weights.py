@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from treadle.backend import ALL_FORMATS, GROUP_SIZE, UNIT_SIZE, Weight
-from treadle.checkpoints.quantize import quantize
+from treadle.checkpoints.quantize import column_scales_for, quantize
 
 
 def fitting_columns(columns: int, format: str) -> int:
@@ -20,6 +20,9 @@ def encode(values: Tensor, format: str) -> Weight:
     traits = ALL_FORMATS[format]
     if traits.has_exponents:
         return _encode_by_exponents(values, format)
+    if traits.is_rotated:  # smoothed differently for each matrix, by factors from 0.8 to 1.25
+        smoothing = 1.25 ** (values[0] / values.abs().max()).mul(100).sin()
+        return quantize(values, format, column_scales_for(smoothing))
     if not traits.has_units:
         return quantize(values, format)
     groups, steps = values.view(len(values), -1, traits.group or GROUP_SIZE), 2**traits.bits - 1

@@ -19,13 +19,14 @@ from treadle.engine.cache.size import (
     check_weights_fit,
     plan_cache,
 )
+from treadle.engine.conversion import load_converted
 from treadle.engine.sampling import draw_tokens
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import Sequence
 from treadle.errors import TreadleError, describe
 from treadle.messages import Job, Limits
 from treadle.models.families import read_layout
-from treadle.models.loading import load_weights, open_checkpoint
+from treadle.models.loading import open_checkpoint
 from treadle.models.planning import bytes_by_format, separate_unlike_parts, warn_of_unused
 from treadle.resources import choose_nodes, choose_threads
 from treadle.runtime.executable import Executable
@@ -169,7 +170,7 @@ def _place(
         *(cache_dtype, format_size(plan.size), _contents(plan.shape), plan.reason),
     )
 
-    weights = load_weights(checkpoint, layout.weights, config.load_in_low_bit, kernels.weights)
+    weights = load_converted(config, source.folder, checkpoint, layout, kernels.weights)
     caches = executable.allocate(plan.shape.blocks, plan.shape.state_slots)
     step, why = executable.step(weights, caches), executable.interpreted_because
     _log.info("Step: %s", f"interpreted, since {why}" if why else "compiled")

@@ -2,7 +2,7 @@
 
 import glob
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from treadle.checkpoints.mxfp4 import Mxfp4Checkpoint
 from treadle.checkpoints.pytorch import PytorchFiles
 from treadle.checkpoints.quantize import quantize
 from treadle.checkpoints.safetensors import SafetensorsFiles, TensorFiles
-from treadle.checkpoints.saved.manifest import is_saved
+from treadle.checkpoints.saved.manifest import REMEDY, is_saved
 from treadle.checkpoints.saved.reader import SavedFolder
 from treadle.checkpoints.views import Views
 from treadle.checkpoints.weight_files import weight_names
@@ -77,9 +77,13 @@ def _tensor_files(folder: Path, load_format: str) -> TensorFiles:
 
 
 def load_weights(
-    checkpoint: Checkpoint, sources: Mapping[str, WeightSource], asked: str, loader: WeightLoader
+    checkpoint: Checkpoint,
+    sources: Mapping[str, WeightSource],
+    asked: str,
+    loader: WeightLoader,
+    read: Callable[[WeightSource], Weight] | None = None,
 ) -> dict[str, Any]:
-    """`asked` is the value of --load-in-low-bit."""
+    """`asked` is the value of --load-in-low-bit. `read` takes the place of `read_weight`."""
     parts = [checked(checkpoint, s, name) for s in sources.values() for name in s.parts]
     kept = sorted({part.format for part in parts if part.is_quantized})
     if kept and asked not in ("auto", *kept):
@@ -98,7 +102,9 @@ def load_weights(
             if len(source.shape) == 1:
                 loaded[name] = torch.cat(list(read_values(checkpoint, source)))
             else:
-                loaded[name] = loader.load(read_weight(checkpoint, source, asked))
+                weight = read(source) if read else read_weight(checkpoint, source, asked)
+                loaded[name] = loader.load(weight)
+                del weight
             progress.advance(bar, source.size)
     return loaded
 
@@ -112,19 +118,33 @@ def read_values(checkpoint: Checkpoint, source: WeightSource) -> Iterator[Tensor
             yield values if order is None else values[:, torch.tensor(order).argsort()]
 
 
-def read_weight(checkpoint: Checkpoint, source: WeightSource, asked: str) -> Weight:
-    """A matrix whose parts are alike, as `separate_unlike_parts` leaves them."""
+def read_weight(
+    checkpoint: Checkpoint,
+    source: WeightSource,
+    asked: str,
+    smoothing: Mapping[str, Tensor] | None = None,
+) -> Weight:
+    """A matrix whose parts are alike, as `separate_unlike_parts` leaves them.
+
+    `smoothing` has the column scales for rotated formats, by the parts' names.
+    """
     format, row = format_of(checkpoint, source, asked), 0
     whole: dict[str, Tensor] = {}
     for name in source.parts:
+        column_scales = smoothing.get(name) if smoothing else None
         for run in _runs(checkpoint, source, name):
-            weight = run if isinstance(run, Weight) else quantize(run, format)
+            weight = run if isinstance(run, Weight) else quantize(run, format, column_scales)
             for field, tensor in weight.tensors.items():
                 if not _is_finite(tensor):
                     raise TreadleError(
                         f"{name} holds NaN, or values too large for {format}. "
                         "Use an undamaged checkpoint, or --load-in-low-bit bf16."
                     )
+                if field == "column_scales":
+                    if not whole.setdefault(field, tensor.clone()).equal(tensor):
+                        first = next(iter(source.parts))
+                        raise TreadleError(f"{name} is not smoothed as {first} is. {REMEDY}")
+                    continue
                 if field not in whole:
                     whole[field] = tensor.new_empty(source.shape[0], tensor.shape[1])
                 # By NumPy, since waking PyTorch's threads would cost more than so short a copy.

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from treadle.backend import ALL_FORMATS, Concat, Experts, Linear, Op, Program, Reorder, Weight
+from treadle.backend.weights import MOST_ROTATED_COLUMNS
 from treadle.checkpoints.checkpoint import Checkpoint, Stored
 from treadle.errors import TreadleError
 from treadle.models.layout import ModelLayout, WeightSource
@@ -30,7 +31,25 @@ def format_of(checkpoint: Checkpoint, source: WeightSource, asked: str) -> str:
     if source.is_router and asked != "fp32":
         return stored.format
     format = default_format(asked)
-    return "sym_int8" if source.is_vocabulary and ALL_FORMATS[format].bits < 8 else format
+    traits = ALL_FORMATS[format]
+    if traits.is_rotated and source.shape[1] > MOST_ROTATED_COLUMNS:
+        raise TreadleError(
+            f"{next(iter(source.parts))} has {source.shape[1]} columns, and {format} takes at most "
+            f"{MOST_ROTATED_COLUMNS}. Use --load-in-low-bit sym_int{traits.bits}."
+        )
+    if source.is_vocabulary and traits.bits < 8:
+        return "rot_int6" if traits.is_rotated else "sym_int8"
+    return format
+
+
+def needs_smoothing(checkpoint: Checkpoint, layout: ModelLayout, asked: str) -> bool:
+    """Whether any matrix is still to be rounded to a rotated format."""
+    return ALL_FORMATS[default_format(asked)].is_rotated and any(
+        ALL_FORMATS[format_of(checkpoint, replace(source, parts={name: shape}), asked)].is_rotated
+        and not checkpoint.stored(name).is_quantized
+        for source in layout.weights.values()
+        for name, shape in source.parts.items()
+    )
 
 
 def bytes_by_format(

@@ -19,10 +19,10 @@ from treadle.models.finding import find_model
 from treadle.models.layout import ModelLayout
 from treadle.models.loading import open_checkpoint
 from treadle.models.planning import bytes_by_format, separate_unlike_parts
-from treadle.quantization.layerwise import Originals, Passage, advance, quantized_formats, stages
-from treadle.quantization.passages import cut_passages, read_text
 from treadle.runtime.executable import lone_batch
+from treadle.runtime.layerwise import Originals, Passage, advance, quantized_formats, stages
 from treadle.text.loading import open_tokenizer
+from treadle.text.passages import cut_passages, read_text
 
 _ROWS = 64  # of logits at a time
 _PASSAGES_AT_ONCE = 16  # which share one reading of the original's weights

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from treadle.backend import GROUP_SIZE, WEIGHT_FORMATS, Weight
-from treadle.checkpoints.quantize import quantize
+from treadle.backend import ALL_FORMATS, GROUP_SIZE, Weight
+from treadle.backend.weights import hadamard
+from treadle.checkpoints.quantize import encode_rows, quantize, rotate
+from treadle.engine.smoothing import damping
 
 # Correlations seen in a short text are partly chance, so the diagonal is given more weight.
 _DAMPING = 0.2
@@ -21,7 +23,7 @@ _FLOOR = 0.01  # of the mean activity, for columns that the text hardly used
 _CORRECTION = 0.5
 # Narrower grids clip a group's largest value, and round the others more finely.
 _GRID_WIDTHS = (1.1, 1.05, 1.0, 0.97, 0.94, 0.91, 0.88, 0.84, 0.8)
-_LOUDEST = 4  # times the median token's norm
+_ROTATED_WIDTH = 1.05  # leaves room for the errors that earlier columns pass on
 _BLOCK = 64
 _VALUES_PER_SEARCH = 1 << 16
 
@@ -34,19 +36,21 @@ class InputMoments:
         self.drift = torch.zeros(columns, columns)
 
     def add(self, inputs: Tensor, original: Tensor) -> None:
-        # A few tokens, such as the first, have huge activations that would drown all the others.
-        norms = inputs.norm(dim=1, keepdim=True)
-        damper = (_LOUDEST * norms.median() / norms).nan_to_num_(1).clamp_(max=1)
+        damper = damping(inputs)
         damped = inputs * damper
         self.hessian.addmm_(damped.T, damped)
         self.drift.addmm_(damped.T, (original - inputs).mul_(damper))
 
 
-def round_for_outputs(values: Tensor, moments: InputMoments, format: str) -> Weight:
-    """Takes a format with groups, and without units."""
+def round_for_outputs(
+    values: Tensor, moments: InputMoments, format: str, column_scales: Tensor | None = None
+) -> Weight:
+    """Takes a format with groups and without units, or a rotated one with its column scales."""
     activity = moments.hessian.diagonal()
     if not activity.any():
-        return quantize(values, format)
+        return quantize(values, format, column_scales)
+    if column_scales is not None:
+        return _round_rotated(values, moments, format, column_scales)
     order = activity.argsort(stable=True)  # rounded from last to first
     hessian = moments.hessian[order[:, None], order]
     hessian.diagonal().mul_(1 + _DAMPING).add_(_FLOOR * activity.mean())
@@ -65,8 +69,31 @@ def round_for_outputs(values: Tensor, moments: InputMoments, format: str) -> Wei
         format=format,
         codes=codes[restore].T.contiguous(),
         scales=scales,
-        offsets=offsets if WEIGHT_FORMATS[format].has_offsets else None,
+        offsets=offsets if ALL_FORMATS[format].has_offsets else None,
     )
+
+
+def _round_rotated(
+    values: Tensor, moments: InputMoments, format: str, column_scales: Tensor
+) -> Weight:
+    """The same steps on the rotated matrix, whose columns are all about as active."""
+    hessian, activity = moments.hessian.clone(), moments.hessian.diagonal()
+    hessian.diagonal().mul_(1 + _DAMPING).add_(_FLOOR * activity.mean())
+    for _ in range(2):
+        hessian = hadamard(hessian.mul_(column_scales)).T
+    order = hessian.diagonal().argsort(stable=True)
+    factor = torch.linalg.cholesky(hessian[order[:, None], order])
+    del hessian
+
+    drift = hadamard((values @ moments.drift.T).mul_(column_scales))
+    correction = torch.cholesky_solve(drift.T[order], factor)
+    targets = rotate(values, column_scales).T[order].add_(correction, alpha=_CORRECTION)
+    _, scales = encode_rows(targets.T.contiguous(), ALL_FORMATS[format])
+    scales *= _ROTATED_WIDTH
+    feedback, offsets = factor.div_(factor.diagonal().clone()), torch.zeros_like(scales)
+    codes = _round_in_turn(targets, feedback, torch.zeros_like(order), scales, offsets, format)
+    codes = codes[order.argsort()].T.contiguous()
+    return Weight(format=format, codes=codes, scales=scales, column_scales=column_scales)
 
 
 def _choose_grids(values: Tensor, importance: Tensor, format: str) -> tuple[Tensor, Tensor]:
@@ -98,7 +125,7 @@ def _round_in_turn(
     targets: Tensor, feedback: Tensor, groups: Tensor, scales: Tensor, offsets: Tensor, format: str
 ) -> Tensor:
     """The codes of `targets`, whose rows are overwritten with their errors."""
-    nearest, table = _nearest(format), WEIGHT_FORMATS[format].table
+    nearest, table = _nearest(format), ALL_FORMATS[format].table
     scales, offsets = scales.T.float().contiguous(), offsets.T.float().contiguous()
     codes = torch.empty(targets.shape, dtype=torch.int8)
     for end in range(len(targets), 0, -_BLOCK):
@@ -115,7 +142,7 @@ def _round_in_turn(
 
 def _nearest(format: str) -> Callable[[Tensor], Tensor]:
     """From multiples of the scale to the nearest that the format has."""
-    traits = WEIGHT_FORMATS[format]
+    traits = ALL_FORMATS[format]
     if not traits.table:
         return lambda steps: steps.round().clamp_(traits.least, traits.least + 2**traits.bits - 1)
     table = torch.tensor(traits.table, dtype=torch.float32)

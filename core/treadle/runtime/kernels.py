@@ -10,6 +10,7 @@ from torch import Tensor
 from treadle.backend import (
     ALL_FORMATS,
     BASIC_OPS,
+    GROUP_SIZE,
     WEIGHT_FORMATS,
     AttentionKernel,
     CacheOps,
@@ -25,6 +26,8 @@ from treadle.backend import (
     Weight,
     WeightLoader,
 )
+from treadle.checkpoints.checkpoint import row_runs
+from treadle.checkpoints.quantize import quantize
 from treadle.errors import TreadleError
 from treadle.runtime.plugins import Plugin, check_kernel
 from treadle.runtime.reference import CanonicalWeights, PagedCache, attention, draw_tokens, matmul
@@ -100,7 +103,7 @@ def open_kernels(plugin: Plugin, setup: Setup) -> Kernels:
 
 
 def loaded_format(format: str, device: Device) -> str:
-    """A format that came after the device's plugin is a table of int8 codes, and is widened."""
+    """A format that came after the device's plugin is widened."""
     return format if format in (*WEIGHT_FORMATS, *device.formats) else WIDENED_FORMAT
 
 
@@ -110,19 +113,29 @@ class _Widening:
     device: Device
 
     def load(self, weight: Weight) -> Any:
-        if loaded_format(weight.format, self.device) != weight.format:
-            scales = weight.group_scales()
-            assert scales is not None
-            if not scales.half().isfinite().all():
+        if loaded_format(format := weight.format, self.device) != format:
+            weight = _widened(weight)
+            if weight.scales is None or not weight.scales.isfinite().all():
                 raise TreadleError(
-                    f"A weight in {weight.format} is too large for {WIDENED_FORMAT}, which this "
+                    f"A weight in {format} is too large for {WIDENED_FORMAT}, which this "
                     "backend would hold it in. Use an undamaged checkpoint, or another --backend."
                 )
-            table = torch.tensor(ALL_FORMATS[weight.format].table, dtype=torch.int8)
-            weight = Weight(
-                format=WIDENED_FORMAT, codes=table[weight.codes.int()], scales=scales.half()
-            )
         return self.loader.load(weight)
 
     def rows(self, loaded: Any, indexes: Tensor) -> Tensor:
         return self.loader.rows(loaded, indexes)
+
+
+def _widened(weight: Weight) -> Weight:
+    """A table of int8 codes with groups fits exactly. A rotated weight is rounded once more."""
+    traits, (rows, columns) = ALL_FORMATS[weight.format], weight.shape
+    if not traits.is_rotated:
+        scales, table = weight.group_scales(), torch.tensor(traits.table, dtype=torch.int8)
+        assert scales is not None
+        return Weight(format=WIDENED_FORMAT, codes=table[weight.codes.int()], scales=scales.half())
+    codes = torch.empty(rows, columns, dtype=torch.int8)
+    scales = torch.empty(rows, -(-columns // GROUP_SIZE), dtype=torch.float16)
+    for run in row_runs(weight.shape):
+        tensors = quantize(weight.dequantize(run), WIDENED_FORMAT).tensors
+        codes[run], scales[run] = tensors["codes"], tensors["scales"]
+    return Weight(format=WIDENED_FORMAT, codes=codes, scales=scales)

@@ -16,7 +16,7 @@ inline float from_float16(uint16_t half) {
   return half & 0x8000 ? -size : size;
 }
 
-template <IntegerBlock Block>
+template <HasCodes Block>
 void put_codes(Block& block, int row, const char* codes) {
   constexpr uint32_t kEach = 0x01010101;
   constexpr bool kSigned = !Block::kHasOffsets && !HasTable<Block>;
@@ -52,7 +52,7 @@ void put_codes(Block& block, int row, const char* codes) {
 }
 
 // The canonical code, or its entry in the table.
-template <IntegerBlock Block>
+template <HasCodes Block>
 int code_at(const Block& block, int group, int row, int column) {
   constexpr int kExtra = Block::kBits - 4;
   const int quad = column / 4;
@@ -85,6 +85,14 @@ void read_values(const Block& block, int row, float* out) {
     for (int column = 0; column < Block::kGroupColumns; column++) {
       *out++ = code_at(block, group, row, column) * scale + offset;
     }
+  }
+}
+
+// Still rotated.
+template <IsRotated Block>
+void read_values(const Block& block, int row, float* out) {
+  for (int at = 0; at < Block::kColumns; at++) {
+    out[at] = code_at(block, at / Block::kGroupColumns, row, at % Block::kGroupColumns);
   }
 }
 

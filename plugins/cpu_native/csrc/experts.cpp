@@ -74,7 +74,7 @@ class Experts::Wave {
         for_gates_(runtime, experts.gates_.weights[0], rows),
         for_ups_(runtime, experts.ups_.weights[0], rows),
         for_downs_(runtime, experts.downs_.weights[0], rows),
-        share_inputs_(experts.gates_.weights[0].format == experts.ups_.weights[0].format),
+        share_inputs_(experts.share_inputs_),
         gates_(padded(rows, experts.downs_.weights[0].columns)),
         ups_(gates_),
         results_(padded(rows, experts.downs_.weights[0].rows)) {
@@ -90,21 +90,23 @@ class Experts::Wave {
     results_.data = reinterpret_cast<float*>(parts[5]);
   }
 
-  void add_to(const Matrix& x, const Matrix& out) const {
-    for_each_row(x.columns, [&](int row, const Choice& choice) {
-      prepare(for_gates_, row, x.row(choice.token));
-      if (!share_inputs_) prepare(for_ups_, row, x.row(choice.token));
+  // `rotated` is null, or has all of x as every gate and up takes it.
+  void add_to(const Matrix& x, const PreparedRows* rotated, const Matrix& out) const {
+    for_each_row(x.columns, [&](int row, int expert, int token) {
+      if (rotated) return for_gates_.copy_rotated(row, *rotated, token);
+      prepare(for_gates_, experts_.gates_.weights[expert], row, x.row(token));
+      if (!share_inputs_) prepare(for_ups_, experts_.ups_.weights[expert], row, x.row(token));
     });
     // Whole matrices follow one another, since memory is fastest in long runs.
     const Product first[] = {{for_gates_, experts_.gates_, gates_},
                              {for_ups_, experts_.ups_, ups_}};
     multiply(first);
-    for_each_row(2 * gates_.columns, [&](int row, const Choice&) {
+    for_each_row(2 * gates_.columns, [&](int row, int expert, int) {
       const auto& [function, limit, sharpness] = experts_.gate_;
       float *gates = gates_.row(row), *ups = ups_.row(row);
       if (limit) clamp_gate(*limit, sharpness, gates_.columns, gates, ups);
       runtime_.kernels.activate(function, gates, ups, gates_.columns, gates);
-      prepare(for_downs_, row, gates);
+      prepare(for_downs_, experts_.downs_.weights[expert], row, gates);
     });
     const Product second[] = {{for_downs_, experts_.downs_, results_}};
     multiply(second);
@@ -125,18 +127,20 @@ class Experts::Wave {
 
   static size_t bytes(const Matrix& matrix) { return matrix.rows * matrix.stride * sizeof(float); }
 
-  static void prepare(const PreparedRows& prepared, int row, const float* x) {
-    for (int run = 0; run < prepared.runs(); run++) prepared.prepare(row, run, x);
+  static void prepare(const PreparedRows& prepared, const PackedWeight& weight, int row,
+                      const float* x) {
+    for (int run = 0; run < prepared.runs(); run++) prepared.prepare(weight, row, run, x);
   }
 
-  // Calls body(row, choice).
+  // Calls body(row, expert, token).
   template <class Body>
   void for_each_row(int64_t floats_in_each, const Body& body) const {
     int rows = 0;
     for (const Slice& slice : slices_) rows += slice.rows();
     runtime_.pool.run_light(slices_.size(), rows * floats_in_each, [&](int task) {
       int row = slices_[task].row;
-      for (const Choice& choice : slices_[task].choices) body(row++, choice);
+      for (const Choice& choice : slices_[task].choices)
+        body(row++, slices_[task].expert, choice.token);
     });
   }
 
@@ -206,6 +210,9 @@ Experts::Experts(ExpertMatrices gates, ExpertMatrices ups, ExpertMatrices downs,
     require_equal(each->weights.size(), downs_.weights.size(), "experts: the number of matrices");
     require_equal(each->weights[0].rows, down.columns, "experts: a matrix's height");
     require_equal(each->weights[0].columns, down.rows, "experts: a matrix's width");
+    for (const PackedWeight& weight : each->weights) {
+      share_inputs_ &= weight.takes_inputs_of(gates_.weights[0]);
+    }
   }
 }
 
@@ -220,6 +227,18 @@ void Experts::run(Runtime& runtime, const Matrix& x, const Matrix& routes,
   for_each_row(runtime, out.rows, out.columns,
                [&](int row) { std::fill_n(out.row(row), out.columns, 0.f); });
 
+  // A token is rotated once, and not for each of its experts. The waves take all the scratch
+  // memory.
+  const PackedWeight& gate = gates_.weights[0];
+  const bool rotate_once = share_inputs_ && gate.column_scales();
+  PreparedRows rotated(runtime, gate, rotate_once ? x.rows : 0);
+  const auto memory = std::make_unique_for_overwrite<char[]>(rotated.bytes() + kCacheLine);
+  rotated.place(memory.get() + -uintptr_t(memory.get()) % kCacheLine);
+  if (rotate_once) {
+    for_each_row(runtime, x.rows, x.columns,
+                 [&](int row) { rotated.prepare(gate, row, 0, x.row(row)); });
+  }
+
   int tile = 1;  // a slice starts a tile in each of the three formats
   for (const ExpertMatrices* each : {&gates_, &ups_, &downs_}) {
     tile = std::lcm(tile, runtime.kernels.matmul.of[each->weights[0].format].tile_tokens);
@@ -231,7 +250,7 @@ void Experts::run(Runtime& runtime, const Matrix& x, const Matrix& routes,
       rows += round_up(end->rows(), tile);
       used += end->rows();
     }
-    Wave(runtime, *this, {first, end}, rows).add_to(x, out);
+    Wave(runtime, *this, {first, end}, rows).add_to(x, rotate_once ? &rotated : nullptr, out);
   }
 }
 

@@ -33,6 +33,7 @@ class Experts {
 
   ExpertMatrices gates_, ups_, downs_;
   ExpertGate gate_;
+  bool share_inputs_ = true;  // whether activations are prepared alike for every gate and up
 };
 
 }  // namespace treadle

@@ -20,6 +20,10 @@ struct MatmulKernel {
   void (*prepare)(const float* x, int groups, void* tile, int token);
   // Sets out[tokens][kPanelRows], which is aligned and has room for whole tiles.
   void (*multiply)(const Panel&, const void* prepared, int tokens, float* out);
+  // For the rotated formats, in place of `prepare`: one whole token, after a line that describes
+  // it.
+  void (*prepare_rotated)(const float* x, const float* column_scales, int columns, void* tile,
+                          int token) = nullptr;
 };
 
 // By format. A tier that builds on another leaves empty the ones that it does no better.
@@ -91,6 +95,8 @@ struct KernelTable {
   void (*take_outliers)(float* x, int count, Outliers&);
   // Adds their products with that run of a panel to out[kPanelRows].
   void (*add_outliers)(const Int8Block* blocks, const Outliers&, float* out);
+  // As treadle.backend.weights.hadamard, in place.
+  void (*hadamard)(float* x, int columns);
   CacheKernel cache[kCacheTypes];
   void (*merge_partials)(float* totals, const float* partials, int rows, int padded_size);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* out);

@@ -37,7 +37,7 @@ class Linear {
     runtime_.pool.run_light(tiles * runs, int64_t{x_.rows} * x_.columns, [&](int task) {
       const int first = task / runs * width;
       for (int token = first; token < std::min(x_.rows, first + width); token++) {
-        prepared_.prepare(token, task % runs, x_.row(token));
+        prepared_.prepare(weight_, token, task % runs, x_.row(token));
       }
     });
 

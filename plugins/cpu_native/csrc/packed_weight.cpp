@@ -7,7 +7,7 @@ namespace {
 
 template <class Block>
 constexpr int code_bytes() {
-  if constexpr (IntegerBlock<Block>) {
+  if constexpr (HasCodes<Block>) {
     return 1;
   } else {
     return sizeof(typename Block::Code);
@@ -35,6 +35,11 @@ void check_tensors(const CanonicalWeight& source, int columns, int blocks) {
   check(source.factors[1], has_offsets * factor_bytes, "offsets");
   check(source.units[0], unit_bytes, "scale units");
   check(source.units[1], has_offsets * unit_bytes, "offset units");
+  require(!IsRotated<Block> || columns <= kMostRotatedColumns,
+          "this format's width must be at most 65536");
+  require_equal(source.column_scales.rows, IsRotated<Block>, "the height of column scales");
+  require_equal(source.column_scales.bytes, IsRotated<Block> * columns * sizeof(float),
+                "the number of bytes in a row of column scales");
 }
 
 template <class T>
@@ -98,6 +103,16 @@ void PackedWeight::pack(Runtime& runtime, const CanonicalWeight& source) {
       row_scales()[row] *= Block::kRowFactor;
     }
   }
+  if constexpr (IsRotated<Block>) {
+    column_scales_ = runtime.weights.allocate(source.column_scales.bytes);
+    std::memcpy(column_scales(), source.column_scales.data, source.column_scales.bytes);
+  }
+}
+
+bool PackedWeight::takes_inputs_of(const PackedWeight& other) const {
+  return format == other.format && columns == other.columns &&
+         (!column_scales() ||
+          std::equal(column_scales(), column_scales() + columns, other.column_scales()));
 }
 
 void PackedWeight::read_rows(Runtime& runtime, Indexes indexes, const Matrix& out, const char* what,
@@ -110,13 +125,18 @@ void PackedWeight::read_rows(Runtime& runtime, Indexes indexes, const Matrix& ou
     for_each_row(runtime, out.rows, columns, [&](int token) {
       const int row = indexes[token] + offset;
       const auto* block = reinterpret_cast<const Block*>(panel(row / kPanelRows));
-      const float scale = row_scales() ? row_scales()[row] : 1;
+      float* result = out.row(token);
       for (int at = 0; at < columns; at += Block::kColumns, block++) {
         float values[Block::kColumns];
         read_values(*block, row % kPanelRows, values);
-        for (int i = 0; i < std::min(Block::kColumns, columns - at); i++) {
-          out.row(token)[at + i] = values[i] * scale;
-        }
+        std::copy_n(values, std::min(Block::kColumns, columns - at), result + at);
+      }
+      if constexpr (IsRotated<Block>) {
+        runtime.kernels.hadamard(result, columns);
+        for (int i = 0; i < columns; i++) result[i] *= column_scales()[i];
+      }
+      if constexpr (HasRowScales<Block>) {
+        for (int i = 0; i < columns; i++) result[i] *= row_scales()[row];
       }
     });
   });

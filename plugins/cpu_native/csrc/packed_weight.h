@@ -21,6 +21,7 @@ struct CanonicalWeight {
   ByteRows codes;
   ByteRows factors[2] = {};  // scales and offsets
   ByteRows units[2] = {};
+  ByteRows column_scales = {};
 };
 
 class PackedWeight {
@@ -37,6 +38,10 @@ class PackedWeight {
   const Panels& memory() const { return data_; }
   // For whole panels, or null if the format has none.
   float* row_scales() const { return reinterpret_cast<float*>(row_scales_.get()); }
+  // Null unless the format is rotated.
+  float* column_scales() const { return reinterpret_cast<float*>(column_scales_.get()); }
+  // Whether activations that were prepared for one serve the other too.
+  bool takes_inputs_of(const PackedWeight&) const;
 
   // The embedding lookup, of row index + offset. `what` names the indexes in an error.
   void read_rows(Runtime&, Indexes, const Matrix& out, const char* what = "token ids",
@@ -47,7 +52,7 @@ class PackedWeight {
   void pack(Runtime&, const CanonicalWeight&);
 
   Panels data_;
-  Bytes row_scales_;
+  Bytes row_scales_, column_scales_;
 };
 
 }  // namespace treadle

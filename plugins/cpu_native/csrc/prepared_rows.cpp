@@ -19,8 +19,9 @@ PreparedRows::PreparedRows(const Runtime& runtime, const PackedWeight& like, int
       rows_(round_up(rows, kernel_.tile_tokens)),
       columns_(like.columns),
       groups_(like.groups),
-      runs_(divide_up(groups_, kRunGroups)),
-      row_bytes_(size_t(groups_) * kernel_.group_bytes),
+      runs_(kernel_.prepare_rotated ? 1 : divide_up(groups_, kRunGroups)),
+      row_bytes_(size_t(groups_) * kernel_.group_bytes +
+                 (kernel_.prepare_rotated ? kCacheLine : 0)),
       lists_(like.format == kFormatOf<Int8Block> ? size_t(rows) * runs_ : 0) {}
 
 size_t PreparedRows::bytes() const { return lists_ * sizeof(Outliers) + rows_ * row_bytes_; }
@@ -30,7 +31,11 @@ void PreparedRows::place(char* memory) {
   data_ = memory + lists_ * sizeof(Outliers);
 }
 
-void PreparedRows::prepare(int row, int run, const float* x) const {
+void PreparedRows::prepare(const PackedWeight& weight, int row, int run, const float* x) const {
+  const int width = tile_rows(), within = row % width;
+  if (kernel_.prepare_rotated) {
+    return kernel_.prepare_rotated(x, weight.column_scales(), columns_, tile_of(row), within);
+  }
   const int first = run * kRunGroups, groups = std::min(kRunGroups, groups_ - first);
   const int count = std::min(groups * kGroupSize, columns_ - first * kGroupSize);
   const float* values = x + first * kGroupSize;
@@ -40,9 +45,16 @@ void PreparedRows::prepare(int row, int run, const float* x) const {
     if (outliers_) runtime_.kernels.take_outliers(copy, count, outliers_[row * runs_ + run]);
     values = copy;
   }
-  const int width = tile_rows(), within = row % width;
-  char* tile = data_ + (row - within) * row_bytes_ + first * width * kernel_.group_bytes;
-  kernel_.prepare(values, groups, tile, within);
+  kernel_.prepare(values, groups, tile_of(row) + first * width * kernel_.group_bytes, within);
+}
+
+void PreparedRows::copy_rotated(int row, const PreparedRows& source, int source_row) const {
+  const int width = tile_rows();
+  char* to = tile_of(row) + row % width * kCacheLine;
+  const char* from = source.tile_of(source_row) + source_row % width * kCacheLine;
+  for (size_t at = 0; at < row_bytes_ * width; at += width * kCacheLine) {
+    __builtin_memcpy(to + at, from + at, kCacheLine);
+  }
 }
 
 void PreparedRows::multiply(const PackedWeight& weight, int panel, std::span<const float> bias,

@@ -22,14 +22,18 @@ class PreparedRows {
   int tile_rows() const { return kernel_.tile_tokens; }
   int runs() const { return runs_; }
 
-  // `x` is the whole row.
-  void prepare(int row, int run, const float* x) const;
+  // `x` is the whole row. A rotated weight has column scales of its own, and its row is one run.
+  void prepare(const PackedWeight&, int row, int run, const float* x) const;
+  // For a rotated format, this is much faster than preparing the same activations again.
+  void copy_rotated(int row, const PreparedRows& source, int source_row) const;
 
   // Sets sums[rows][kPanelRows], which is aligned and has room for whole tiles. `first` starts one.
   void multiply(const PackedWeight&, int panel, std::span<const float> bias, int first, int rows,
                 float* sums) const;
 
  private:
+  char* tile_of(int row) const { return data_ + (row - row % tile_rows()) * row_bytes_; }
+
   const Runtime& runtime_;
   const MatmulKernel& kernel_;
   const int rows_, columns_, groups_, runs_;

@@ -66,6 +66,27 @@ struct Mxfp4Block : IntegerShape<4, false, kGroupSize, 2 * kGroupSize> {
   Codes codes;
 };
 
+// One scale serves a whole row, so the groups here only lay out the codes. To a tile of AMX, the
+// 8-bit block is 16 lines of one quad each.
+constexpr int kRotatedColumns = 64;
+constexpr int kHadamardSize = 512;
+// No wider row could be sure to sum within an int32.
+constexpr int kMostRotatedColumns = 65536;
+static_assert(kMostRotatedColumns * 255LL * 127 <= INT32_MAX);
+
+template <int Bits, class Shape = IntegerShape<Bits, false, 16, kRotatedColumns>>
+struct RotatedBlock : Shape {
+  static constexpr bool kRotated = true;
+  static constexpr float kRowFactor = 1;
+  typename Shape::Codes codes;
+};
+
+struct RotatedTableBlock : RotatedBlock<4> {
+  static constexpr int kBias = Int8Block::kBias;
+  static constexpr uint8_t kTable[16] = {1,   32,  53,  70,  84,  97,  110, 122,
+                                         134, 146, 159, 172, 186, 203, 224, 255};
+};
+
 // A lane holds this many neighbouring columns.
 template <class Value, int Together>
 struct DenseBlock {
@@ -87,7 +108,11 @@ struct Fp8Block : DenseBlock<uint8_t, 2> {
 };
 
 template <class Block>
-concept IntegerBlock = requires { Block::kBits; };
+concept HasCodes = requires { Block::kBits; };
+template <class Block>
+concept IsRotated = requires { Block::kRotated; };
+template <class Block>
+concept IntegerBlock = HasCodes<Block> && !IsRotated<Block>;  // with a scale for each group
 template <class Block>
 concept HasUnits = requires(Block block) { block.units; };
 template <class Block>
@@ -97,7 +122,7 @@ concept HasExponents = std::is_same_v<Block, Mxfp4Block>;
 template <class Block>
 concept HasRowScales = requires { Block::kRowFactor; };
 
-constexpr int kFormats = 15;
+constexpr int kFormats = 18;
 
 // Calls body.operator()<Block>(number, name) for each format.
 template <class Body>
@@ -116,7 +141,10 @@ constexpr void for_each_format(Body body) {
   body.template operator()<Fp16Block>(11, "fp16");
   body.template operator()<Bf16Block>(12, "bf16");
   body.template operator()<Fp32Block>(13, "fp32");
-  body.template operator()<Mxfp4Block>(kFormats - 1, "mxfp4");
+  body.template operator()<Mxfp4Block>(14, "mxfp4");
+  body.template operator()<RotatedTableBlock>(15, "rot_int4");
+  body.template operator()<RotatedBlock<6>>(16, "rot_int6");
+  body.template operator()<RotatedBlock<8>>(kFormats - 1, "rot_int8");
 }
 
 template <class Wanted>

@@ -54,6 +54,7 @@ class PackedWeight:
         offsets: Tensor | None = None,
         scale_units: Tensor | None = None,
         offset_units: Tensor | None = None,
+        column_scales: Tensor | None = None,
     ) -> None: ...
 
 class ExpertMatrices:

@@ -53,7 +53,9 @@ class SavedFolder:
     def read(self, name: str) -> Iterator[Tensor | Weight]:
         entry = self._entries[name]
         traits = ALL_FORMATS[entry.format]
-        whole = self._mapped(name, _fields(entry))
+        whole, shared = self._mapped(name, _fields(entry)), {}
+        if traits.is_rotated:
+            shared = self._mapped(name, {"column_scales": (torch.float32, (1, entry.shape[1]))})
         step = max(1, _VALUES_PER_RUN // max(1, math.prod(entry.shape[1:])))
         for start in range(0, entry.shape[0], step):
             run = {field: tensor[start : start + step] for field, tensor in whole.items()}
@@ -62,7 +64,7 @@ class SavedFolder:
                 continue
             if packed := {plane: run.pop(plane) for plane in planes(traits)}:
                 run["codes"] = unpack(packed, traits, entry.shape[1])
-            yield Weight(format=entry.format, **run)
+            yield Weight(format=entry.format, **run, **shared)
 
     def _mapped(self, name: str, fields: _Fields) -> dict[str, Tensor]:
         """Views of the file, whose pages are let go when the views are."""

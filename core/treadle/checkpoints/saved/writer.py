@@ -130,8 +130,10 @@ def _fields(value: Weight | Tensor) -> dict[str, Tensor]:
         return {"values": value}
     if value.format in FLOAT_FORMATS:
         return {"values": value.codes}
-    traits = ALL_FORMATS[value.format]
-    return value.tensors | pack(value.codes, traits) if planes(traits) else value.tensors
+    traits, tensors = ALL_FORMATS[value.format], value.tensors
+    if value.column_scales is not None:  # matrices share them, and safetensors refuses that
+        tensors["column_scales"] = value.column_scales.clone()
+    return tensors | pack(value.codes, traits) if planes(traits) else tensors
 
 
 @contextmanager

@@ -6,6 +6,7 @@
 #include "kernels/outliers.h"
 #include "kernels/quantized_matmul.h"
 #include "kernels/recurrent.h"
+#include "kernels/rotated_matmul.h"
 #include "kernels/rowwise.h"
 
 namespace treadle {
@@ -26,10 +27,12 @@ consteval Matmuls matmuls_by(Choose choose) {
   return matmuls;
 }
 
-template <class S>
+// `Rows` may give other tile sizes for the rotated formats.
+template <class S, class Rows = S>
 consteval Matmuls integer_matmuls() {
   return matmuls_by([]<class Block>() -> MatmulKernel {
     if constexpr (IntegerBlock<Block>) return quantized_matmul<S, Block>();
+    if constexpr (IsRotated<Block>) return rotated_matmul<Rows, Block>();
     return {};
   });
 }
@@ -40,12 +43,15 @@ consteval KernelTable kernel_table() {
       .matmul = matmuls_by([]<class Block>() {
         if constexpr (IntegerBlock<Block>) {
           return quantized_matmul<S, Block>();
+        } else if constexpr (IsRotated<Block>) {
+          return rotated_matmul<S, Block>();
         } else {
           return dense_matmul<S, Block>();
         }
       }),
       .take_outliers = take_outliers<S>,
       .add_outliers = add_outliers<S>,
+      .hadamard = hadamard<S>,
       .cache = {cache_kernel<S, CacheType::kFloat16>(), cache_kernel<S, CacheType::kBfloat16>(),
                 cache_kernel<S, CacheType::kFloat32>(), cache_kernel<S, CacheType::kInt8>()},
       .merge_partials = merge_partials<S>,

@@ -21,6 +21,16 @@ TREADLE_INLINE typename S::Ints magnitude_bits(typename S::Floats x) {
   return typename S::Ints(x) & 0x7fffffff;
 }
 
+// The magnitudes to keep within 127. With `ForPairs`, neighbours must sum to no more, so that no
+// pair of products passes 255 * 128. That costs a fraction of a bit, and saves the sign trick's
+// multiply in the inner loop.
+template <class S, bool ForPairs>
+TREADLE_INLINE typename S::Ints int8_bounds(typename S::Floats x) {
+  if constexpr (!ForPairs) return magnitude_bits<S>(x);
+  const auto neighbours = typename S::Floats(Vector<uint64_t, S::kLanes / 2>(x) >> 32);
+  return greater(magnitude_bits<S>(x), magnitude_bits<S>(x + neighbours));
+}
+
 // What to multiply by so that `largest` becomes 127.
 TREADLE_INLINE float int8_factor(float largest) { return largest > 1e-30f ? 127 / largest : 0; }
 

@@ -46,13 +46,7 @@ void quantize_activations(const float* x, int groups, void* tile, int token) {
     TREADLE_UNROLL
     for (int v = 0; v < kVectors; v++) {
       values[v] = load<Floats>(x + v * S::kLanes);
-      largest = greater(largest, magnitude_bits<S>(values[v]));
-      if constexpr (S::kPairsSaturate && Block::kWide) {
-        // With neighbours that sum to at most 128, no pair of products passes 255 * 128. That
-        // costs a fraction of a bit, and saves the sign trick's multiply in the inner loop.
-        const auto neighbours = Floats(Vector<uint64_t, S::kLanes / 2>(values[v]) >> 32);
-        largest = greater(largest, magnitude_bits<S>(values[v] + neighbours));
-      }
+      largest = greater(largest, int8_bounds<S, (S::kPairsSaturate && Block::kWide)>(values[v]));
     }
     const float bound = __builtin_bit_cast(float, reduce(largest, greater));
     const float factor = int8_factor(bound);

@@ -136,6 +136,67 @@ struct Bf16Tile {
   }
 };
 
+// A rotated weight's sums stay in the tiles for a whole row: 32 tokens by the panel's 32 rows.
+template <class Block>
+void multiply_rows_in_tiles(const Panel& panel, const void* prepared, int tokens, float* out) {
+  if (tokens < kTilesFrom) {
+    using Tile = RotatedTile<FewTokens, kTileRows>;
+    return multiply_rotated<FewTokens, Block, Tile>(panel, prepared, tokens, out);
+  }
+  // Short codes are unpacked a few blocks ahead of the tiles, which are slow to read a fresh store.
+  // They are kept for the next 32 tokens if the second-level cache has room for them all.
+  constexpr int kAhead = 2, kRing = 4, kMostKept = 320;
+  constexpr bool kUnpacks = Block::kBits < 8;
+  const int count = panel.blocks, passes = (tokens + 2 * kTileRows - 1) / (2 * kTileRows);
+  const bool keeps = kUnpacks && passes > 1 && count <= kMostKept;
+  auto* unpacked = static_cast<RotatedBytes*>(
+      __builtin_alloca_with_align((keeps ? count : kRing) * sizeof(RotatedBytes), 8 * kCacheLine));
+  const auto place = [&](int b) { return unpacked + (keeps ? b : b % kRing); };
+  const auto* blocks = static_cast<const Block*>(panel.data);
+  const auto* lines = static_cast<const RotatedLine*>(prepared);
+  // One pass reads a little ahead of itself. Several fetch the next panel between them.
+  const uintptr_t ahead = uintptr_t(blocks + (passes > 1 ? count : 4));
+  constexpr int kLines = sizeof(Block) / kCacheLine;
+  Prefetcher prefetcher{
+      ahead, ahead + count * sizeof(Block), (kLines + passes - 1) / passes * kCacheLine, {}};
+
+  for (int first = 0; first < tokens; first += 2 * kTileRows) {
+    const bool both = tokens - first > kTileRows, unpacks = kUnpacks && (first == 0 || !keeps);
+    const RotatedLine* x = lines + size_t(first) * (count + 1) + kTileRows;
+    _tile_zero(0);
+    _tile_zero(1);
+    _tile_zero(2);
+    _tile_zero(3);
+    for (int b = -kAhead; b < count; b++) {
+      if (unpacks && b + kAhead < count)
+        unpack_rotated<Avx512>(blocks[b + kAhead], *place(b + kAhead));
+      if (b < 0) continue;
+      prefetcher.step();
+      flush_stores();
+      const auto& codes =
+          (kUnpacks ? *place(b) : reinterpret_cast<const RotatedBytes*>(blocks)[b]).codes;
+      _tile_loadd(4, x + b * kTileRows, sizeof *x);
+      _tile_loadd(6, codes[0][0][0], kPanelStride);
+      _tile_dpbsud(0, 4, 6);
+      _tile_loadd(7, codes[0][0][16], kPanelStride);
+      _tile_dpbsud(1, 4, 7);
+      if (!both) continue;
+      _tile_loadd(5, x + (count + 1 + b) * kTileRows, sizeof *x);
+      _tile_dpbsud(2, 5, 6);
+      _tile_dpbsud(3, 5, 7);
+    }
+    float* sums = out + first * kPanelRows;
+    _tile_stored(0, sums, kPanelStride);
+    _tile_stored(1, sums + 16, kPanelStride);
+    if (both) {
+      _tile_stored(2, sums + kTileRows * kPanelRows, kPanelStride);
+      _tile_stored(3, sums + kTileRows * kPanelRows + 16, kPanelStride);
+    }
+    flush_stores();
+  }
+  scale_sums<Avx512, Block, kTileRows>(panel, lines, tokens, out);
+}
+
 // Other libraries on this thread may set the tiles too, so each call sets and releases them.
 template <auto Multiply, const TileConfig& Config, int FromTokens>
 void with_tiles(const Panel& panel, const void* prepared, int tokens, float* out) {
@@ -152,6 +213,13 @@ constexpr MatmulKernel integer_matmul() {
   return kernel;
 }
 
+template <class Block>
+constexpr MatmulKernel whole_row_matmul() {
+  MatmulKernel kernel = rotated_matmul<FewTokens, Block, RotatedTile<FewTokens, kTileRows>>();
+  kernel.multiply = with_tiles<multiply_rows_in_tiles<Block>, kTiles<kRotatedColumns>, kTilesFrom>;
+  return kernel;
+}
+
 constexpr MatmulKernel kBf16{Bf16Tile::kTokens, sizeof(Bf16Tile::Group),
                              convert_activations<Bf16Activations, Bf16Tile::kTokens>,
                              with_tiles<multiply_dense<Bf16Block, Bf16Tile::Group, Bf16Tile>,
@@ -161,6 +229,7 @@ constexpr MatmulKernel kBf16{Bf16Tile::kTokens, sizeof(Bf16Tile::Group),
 
 extern constexpr Matmuls kAmxMatmuls = matmuls_by([]<class Block>() {
   if constexpr (IntegerBlock<Block>) return integer_matmul<Block>();
+  if constexpr (IsRotated<Block>) return whole_row_matmul<Block>();
   return std::is_same_v<Block, Bf16Block> ? kBf16 : MatmulKernel{};
 });
 

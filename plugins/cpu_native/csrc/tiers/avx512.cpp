@@ -2,7 +2,15 @@
 #include "tiers/avx512.h"
 
 namespace treadle {
+namespace {
 
-extern constexpr Matmuls kAvx512Matmuls = integer_matmuls<Avx512Vnni>();
+// With no float totals to keep, a tile has room for more tokens.
+struct WholeRows : Avx512Vnni {
+  static constexpr int kIntTokens = 8, kIntSums = 16;
+};
+
+}  // namespace
+
+extern constexpr Matmuls kAvx512Matmuls = integer_matmuls<Avx512Vnni, WholeRows>();
 
 }  // namespace treadle
