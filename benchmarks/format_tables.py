@@ -7,8 +7,9 @@ from typing import Any
 from benchmarks.report import replace_block
 from treadle.config import FORMATS, format_size
 
-CALIBRATED = "calibrated"
-ROWS = {CALIBRATED: "`sym_int4`, calibrated"} | {format: f"`{format}`" for format in FORMATS}
+CALIBRATED = {"rot_calibrated": "rot_int4", "calibrated": "sym_int4"}  # the rows' formats
+ROWS = {row: f"`{format}`, calibrated" for row, format in CALIBRATED.items()}
+ROWS |= {format: f"`{format}`" for format in FORMATS}
 COMPARISONS = {
     "kv_bfloat16": "`fp32` weights, `--kv-cache-dtype bfloat16`",
     "kv_int8": "`fp32` weights, `--kv-cache-dtype int8`",

@@ -67,9 +67,9 @@ def _speed(base: EngineConfig, rows: list[str]) -> _Figures:
 
 
 def _config(base: EngineConfig, row: str) -> EngineConfig:
-    if row != CALIBRATED:
+    if row not in CALIBRATED:
         return replace(base, load_in_low_bit=row)
-    config = replace(base, load_in_low_bit="sym_int4")
+    config = replace(base, load_in_low_bit=CALIBRATED[row])
 
     def make(output: Path) -> None:
         with tempfile.TemporaryDirectory() as directory:
@@ -77,7 +77,7 @@ def _config(base: EngineConfig, row: str) -> EngineConfig:
             text.write_text(calibration_text(), encoding="utf-8")
             save_quantized(config, output, text, _CALIBRATION_TOKENS)
 
-    return replace(config, model=str(cached(Path(f"{base.model}-calibrated"), make)))
+    return replace(config, model=str(cached(Path(f"{base.model}-{row}"), make)))
 
 
 def _weight_bytes(config: EngineConfig) -> int:

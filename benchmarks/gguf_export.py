@@ -18,7 +18,7 @@ from safetensors import safe_open
 from benchmarks.build_llama import built_llama_quantize
 from benchmarks.cache import cached
 from benchmarks.checkpoints import TOKENIZER_FILES
-from benchmarks.models import Q4_K_M, Footprint, footprint, read_config
+from benchmarks.models import PEER_FORMATS, Q4_K_M, Footprint, footprint, read_config
 from treadle import TreadleError
 
 BODY_TYPES = {"sym_int4": TensorType.Q4_0, "sym_int8": TensorType.Q8_0}
@@ -29,7 +29,7 @@ def gguf_file(checkpoint: Path, weight_format: str, work_dir: Path) -> Path:
     if weight_format == Q4_K_M:
         path = checkpoint.with_name(f"{checkpoint.name}-Q4_K_M.gguf")
         return cached(path, lambda partial: _export_q4_k_m(checkpoint, partial, work_dir))
-    body_type = BODY_TYPES[weight_format]
+    body_type = BODY_TYPES[PEER_FORMATS.get(weight_format, weight_format)]
     path = checkpoint.with_name(f"{checkpoint.name}-{body_type.name}.gguf")
     return cached(path, lambda partial: _export(checkpoint, partial, body_type, TensorType.Q8_0))
 

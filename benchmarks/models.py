@@ -75,8 +75,15 @@ EMPTY_SHAPE = {
     "num_key_value_heads": 1,
 }
 
-# A group of 32 codes and its float16 scale. The embedding and the head are always int8.
-BYTES_PER_WEIGHT = {"sym_int4": 18 / 32, "sym_int8": 34 / 32}
+# Of the body, and of the embedding and the head. A group of 32 codes has a float16 scale.
+BYTES_PER_WEIGHT = {
+    "sym_int4": (18 / 32, 34 / 32),
+    "sym_int8": (34 / 32, 34 / 32),
+    "rot_int4": (4 / 8, 6 / 8),
+    "rot_int8": (1, 1),
+}
+# The peers lack the rotated formats, and run their own of as many bits.
+PEER_FORMATS = {"rot_int4": "sym_int4", "rot_int8": "sym_int8"}
 # llama-quantize's mix of Q4_K and Q6_K. Treadle and llama-server load the very same file.
 Q4_K_M = "q4_k_m"
 FORMATS = [*BYTES_PER_WEIGHT, Q4_K_M]
@@ -95,13 +102,14 @@ def read_config(checkpoint: Path) -> dict[str, Any]:
 
 
 def footprint(config: dict[str, Any], weight_format: str) -> Footprint:
-    """Sizes of the matrices and of a 16-bit KV cache. Norms and biases are under 0.1%."""
+    """Sizes of the matrices and of a 16-bit KV cache. Vectors are left out: they are under 0.5%."""
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
     kv_width = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     body = layers * hidden * (2 * hidden + 2 * kv_width + 3 * config["intermediate_size"])
-    head_bytes = int(config["vocab_size"] * hidden * BYTES_PER_WEIGHT["sym_int8"])
+    in_body, in_head = BYTES_PER_WEIGHT[weight_format]
+    head_bytes = int(config["vocab_size"] * hidden * in_head)
     # A token reads all of the head, but only one row of a separate embedding.
-    read_bytes = int(body * BYTES_PER_WEIGHT[weight_format]) + head_bytes
+    read_bytes = int(body * in_body) + head_bytes
     return Footprint(
         weight_bytes=read_bytes + (0 if config["tie_word_embeddings"] else head_bytes),
         weight_bytes_per_token=read_bytes,

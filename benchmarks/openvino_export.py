@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.cache import cached
+from benchmarks.models import PEER_FORMATS
 
 _INT4 = ["--weight-format", "int4", "--group-size", "32", "--ratio", "1.0"]
 _COMPRESSION = {
@@ -30,6 +31,8 @@ def openvino_python(work_dir: Path) -> Path:
 
 
 def openvino_model(checkpoint: Path, weight_format: str, python: Path) -> Path:
+    weight_format = PEER_FORMATS.get(weight_format, weight_format)
+
     def make(directory: Path) -> None:
         export = [str(python), "-m", "optimum.commands.optimum_cli", "export", "openvino"]
         source = ["--model", str(checkpoint), "--task", "text-generation-with-past"]

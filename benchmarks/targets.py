@@ -1,4 +1,4 @@
-"""The five compared rates, what Treadle aims for on each, and how a record stands against it."""
+"""The compared rates, what Treadle aims for on each, and how a record stands against it."""
 
 import statistics
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ class Target:
     field: str
     ratio: float
     hybrid_ratios: tuple[float, float]  # without experts, and with them
+    rotated_ratio: float  # in rot_int4, against Q4_0
 
     def rate(self, result: Result) -> float:
         return float(getattr(result, self.field))
@@ -39,19 +40,21 @@ class Target:
         return ours / theirs if ours and theirs else None
 
     def required_ratio(self, record: Record) -> float:
-        if record.format != "sym_int4":
+        if record.format not in ("sym_int4", "rot_int4"):
             return 1
         if shape := HYBRID_SHAPES.get(record.model):
             return self.hybrid_ratios[shape.experts > 0]
-        return self.ratio * (1 if record.model == MAIN_MODEL else _LEAD_KEPT_ON_OTHER_MODELS)
+        ratio = self.rotated_ratio if record.format == "rot_int4" else self.ratio
+        return ratio * (1 if record.model == MAIN_MODEL else _LEAD_KEPT_ON_OTHER_MODELS)
 
 
 TARGETS = (
-    Target("prefill, 512 tokens", "prefill", "prefill_rate", 2.2, (2.4, 2.8)),
-    Target("16 clients, 64 in and 64 out", "batch", "throughput", 2.0, (2.4, 2.2)),
-    Target("prefill, 4,096 tokens", "long", "prefill_rate", 1.8, (2.4, 2.6)),
-    Target("decode after 4,096 tokens", "long", "decode_rate", 1.7, (1, 1)),
-    Target("decode, one client", "decode", "decode_rate", 1.2, (1.35, 1.45)),
+    Target("prefill, 512 tokens", "prefill", "prefill_rate", 2.2, (2.4, 2.8), 3.2),
+    Target("16 clients, 64 in and 64 out", "batch", "throughput", 2.0, (2.4, 2.2), 3.1),
+    Target("prefill, 4,096 tokens", "long", "prefill_rate", 1.8, (2.4, 2.6), 3.3),
+    Target("decode after 4,096 tokens", "long", "decode_rate", 1.7, (1, 1), 1.7),
+    Target("prefill, 16,384 tokens", "longest", "prefill_rate", 1.8, (1, 1), 3.5),
+    Target("decode, one client", "decode", "decode_rate", 1.2, (1.35, 1.45), 1.55),
 )
 
 

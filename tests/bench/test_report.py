@@ -41,6 +41,7 @@ def test_a_peer_counts_at_its_best_settings_and_its_median_round():
     assert "| 2.0% of a core | 1%, **missed** |" in text
     assert "| 1.15 | 1.02, met |" in results_markdown([replace(record, model="qwen2-7b")])
     assert "| 1.15 | 1.00, met |" in results_markdown([replace(record, format="sym_int8")])
+    assert "| 1.15 | 1.55, **missed** |" in results_markdown([replace(record, format="rot_int4")])
 
 
 def test_a_later_run_replaces_only_what_it_measures_and_is_marked(tmp_path):
