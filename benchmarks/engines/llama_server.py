@@ -16,8 +16,8 @@ from treadle_api.commands.bench.load import measure
 from treadle_api.commands.bench.server import running_server
 from treadle_api.commands.bench.workloads import WARM_UP, Workload
 
-# No prompt recurs, so saving or matching old ones would only cost it time.
-_COMMON_FLAGS = "--cache-ram 0 --no-cache-prompt"
+# No prompt recurs, so saving or matching old ones, or their states, would only cost it time.
+_COMMON_FLAGS = "--cache-ram 0 --no-cache-prompt --ctx-checkpoints 0"
 # Found by trial on AVX2 and AVX-512.
 _BEST_FLAGS = {
     "decode": ["-np 1 -c 512 -fa on"],
