@@ -98,15 +98,17 @@ void ThreadPool::expect(int node, const char* data, size_t panel_bytes, int pane
   nodes_[node].next_panels.store(panels, std::memory_order_relaxed);
 }
 
-int ThreadPool::Share::take(bool from_front) {
+// Taking tasks stalls a core's loads, so the owner takes a few at once while many are left.
+ThreadPool::Range ThreadPool::Share::take(bool from_front) {
   uint64_t seen = range.load(std::memory_order_relaxed);
   while (uint32_t(seen) < seen >> 32) {
-    const uint64_t left = from_front ? seen + 1 : seen - (uint64_t{1} << 32);
+    const int count = from_front ? std::clamp(int((seen >> 32) - uint32_t(seen)) / 8, 1, 8) : 1;
+    const uint64_t left = from_front ? seen + count : seen - (uint64_t{1} << 32);
     if (range.compare_exchange_weak(seen, left, std::memory_order_acquire)) {
-      return from_front ? int(uint32_t(seen)) : int(left >> 32);
+      return {from_front ? int(uint32_t(seen)) : int(left >> 32), count};
     }
   }
-  return -1;
+  return {0, 0};
 }
 
 void ThreadPool::run_shared(int parts, int count, Call call, const void* job) {
@@ -144,9 +146,11 @@ void ThreadPool::run_shared(int parts, int count, Call call, const void* job) {
 bool ThreadPool::drain(int node, int member, bool from_front) {
   Share& share = shares_[nodes_[node].first_thread + member];
   int done = 0;
-  for (int task; (task = share.take(from_front)) >= 0; done++) {
+  for (Range taken; (taken = share.take(from_front)).size > 0; done += taken.size) {
     const Range own = share_of(node, count_);
-    call_(job_, task / own.size, own.begin + task % own.size);
+    for (int task = taken.begin; task < taken.begin + taken.size; task++) {
+      call_(job_, task / own.size, own.begin + task % own.size);
+    }
   }
   if (done > 0) share.unfinished.fetch_sub(done, std::memory_order_release);
   return done > 0;

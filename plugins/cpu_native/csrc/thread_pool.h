@@ -94,7 +94,7 @@ class ThreadPool {
   struct alignas(kApart) Share {
     std::atomic<uint64_t> range{0};  // the next task, and above it the end
     std::atomic<int> unfinished{0};
-    int take(bool from_front);
+    Range take(bool from_front);
   };
 
   struct alignas(kApart) Node {
