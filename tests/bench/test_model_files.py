@@ -7,9 +7,14 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.cache import cached
 from benchmarks.checkpoints import write_random_weights
-from benchmarks.gguf_export import file_footprint, gguf_file
-from benchmarks.models import footprint, read_config
+from benchmarks.gguf_export import BODY_TYPES, file_footprint, gguf_file
+from benchmarks.hybrids import hybrid_footprint, write_hybrid
+from benchmarks.models import HybridShape, footprint, read_config
+from tests.support import backends
 from treadle import TreadleError
+from treadle.config import EngineConfig
+from treadle.engine.model import load_model
+from treadle.models.finding import find_model
 
 SHAPE = {
     "hidden_size": 64,
@@ -64,3 +69,23 @@ def test_an_interrupted_file_is_made_again_and_a_whole_one_is_not(tmp_path):
         cached(tmp_path / "model", interrupted)
     cached(tmp_path / "model", lambda path: path.write_text("whole"))
     assert cached(tmp_path / "model", interrupted).read_text() == "whole"
+
+
+@pytest.mark.parametrize("experts", [0, 9])
+def test_a_hybrids_file_has_the_bytes_counted_and_gives_finite_logits(tmp_path, experts):
+    sizes = {"hidden": 32, "layers": 4, "heads": 2, "value_heads": 16, "inner": 32}
+    shape = HybridShape(**sizes, experts=experts, vocabulary=300, is_tied=not experts)
+    words = ["w", "1", *(f"w{i}" for i in range(298))]
+    bpe = {"vocab": {word: i for i, word in enumerate(words)}, "merges": [["w", "1"]]}
+    tokenizer, path = {"model": bpe, "added_tokens": []}, tmp_path / "hybrid.gguf"
+    write_hybrid(shape, BODY_TYPES["sym_int4"], tokenizer, {"chat_template": "hello"}, path)
+
+    stored = {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors}
+    counted = hybrid_footprint(shape, BODY_TYPES["sym_int4"])
+    assert counted.weight_bytes == sum(stored.values())
+    unread = stored["token_embd.weight"] + 12 * 32 * 18 if experts else 0  # an expert in each layer
+    assert counted.weight_bytes_per_token == counted.weight_bytes - unread
+    config = EngineConfig(model=str(path), max_model_len=64, max_num_seqs=1)
+    logits = backends.all_logits(load_model(config, find_model(config)), [5, 6, 7])
+    assert logits.shape == (3, 300)
+    assert logits.isfinite().all()

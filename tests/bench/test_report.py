@@ -40,6 +40,7 @@ def test_a_peer_counts_at_its_best_settings_and_its_median_round():
     assert "| 1.90 GB, with 0.98 of weights and 0.00 of KV | 1.99 GB, met |" in text
     assert "| 2.0% of a core | 1%, **missed** |" in text
     assert "| 1.15 | 1.02, met |" in results_markdown([replace(record, model="qwen2-7b")])
+    assert "| 1.15 | 1.35, **missed** |" in results_markdown([replace(record, model="qwen3.5-2b")])
     assert "| 1.15 | 1.00, met |" in results_markdown([replace(record, format="sym_int8")])
     assert "| 1.15 | 1.55, **missed** |" in results_markdown([replace(record, format="rot_int4")])
 
