@@ -106,8 +106,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_selection_arguments(parser)
     add_threads_argument(parser)
-    names = list(WORKLOADS)
-    parser.add_argument("--workloads", nargs="+", choices=names, default=names, help="default: all")
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=list(WORKLOADS),
+        default=[name for name in WORKLOADS if name != "longest"],
+        help="default: all but longest, which takes a peer ten minutes",
+    )
     parser.add_argument("--rounds", type=positive, default=1, help="default: 1")
     parser.add_argument("--results", type=Path, default=RESULTS_DIR, metavar="DIR")
     parser.add_argument(

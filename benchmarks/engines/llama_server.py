@@ -26,6 +26,7 @@ _BEST_FLAGS = {
     "batch": ["-np 16 -c 4096 -no-kvu -fa on"],
     # 8-bit keys are less precise than Treadle's 16, but they are its fastest after a long prompt.
     "long": ["-np 1 -c 4352 -fa on", "-np 1 -c 4352 -fa off -ctk q8_0"],
+    "longest": ["-np 1 -c 16640 -fa on"],
 }
 # Linux's names for the instructions that matter to ggml's kernels, and ggml's own.
 _VECTOR_FEATURES = {

@@ -36,6 +36,7 @@ WORKLOADS = {
         Workload("prefill", 1, 512, 1),
         Workload("batch", 16, 64, 64),
         Workload("long", 1, 4096, 33),
+        Workload("longest", 1, 16384, 33),
         Workload("stall", 4, 32, 4064, interrupting_tokens=4096),
     )
 }
