@@ -13,7 +13,7 @@ FORMATS = (
     *("sym_int4", "asym_int4", "nf4", "sym_int8", "fp8_e5m2", "fp8_e4m3"),
     *("fp16", "bf16", "fp32", "rot_int4", "rot_int8"),
 )
-CACHE_DTYPES = ("float16", "bfloat16", "float32", "int8")
+CACHE_DTYPES = ("float16", "bfloat16", "float32", "int8", "int16")
 
 CHOICES: dict[str, tuple[str, ...]] = {
     "load_in_low_bit": ("auto", *FORMATS),

@@ -44,3 +44,28 @@ def test_the_int8_cache_is_quantized_as_the_references_is(native, reference, hea
     )
     # A value that falls between two codes may go to either.
     torch.testing.assert_close(got, wanted, rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize("shape", ["level", "one channel", "every channel"])
+def test_no_sum_overflows_in_the_int16_cache(native, shape):
+    """Queries equal the keys, and all the values have one sign, so that nothing cancels."""
+    tokens, size = 128, 512
+    row = {"level": 1.0, "one channel": torch.eye(size)[0], "every channel": torch.randn(size)}
+    x = (torch.ones(tokens, size) * row[shape]).contiguous()
+    x[-1] *= -1  # had the others' scores wrapped round, this one would win
+    batch = backends.batch_of(32, ([0] * tokens, 0, [0, 1, 2, 3]))
+    cache = native.cache.allocate(spec_of("int16", 1, size), 4)
+    native.cache.write(cache, 0, x, x, batch.slots)
+    got = native.attention(cache, Attention(layer=0, scale=20), x[:1].repeat(tokens, 1), batch)
+    torch.testing.assert_close(got, x[:1].expand(tokens, -1), rtol=2e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+@pytest.mark.parametrize("spoilt", range(3))
+def test_rounding_to_integers_hides_no_nan(native, dtype, spoilt):
+    queries, keys, values = parts = torch.randn(3, 2, 128)
+    parts[spoilt, 1, 5] = torch.nan
+    batch, cache = backends.batch_of(32, ([0, 0], 0, [0])), native.cache.allocate(spec_of(dtype), 1)
+    native.cache.write(cache, 0, keys, values, batch.slots)
+    got = native.attention(cache, Attention(layer=0, scale=0.1), queries, batch)
+    assert got.isnan().view(4, 64).any(dim=1).tolist() == [False, False, True, False]

@@ -7,6 +7,7 @@
 
 #include "linear.h"
 #include "paged_attention.h"
+#include "recurrent.h"
 #include "small_ops.h"
 
 using namespace treadle;
@@ -94,11 +95,19 @@ std::vector<Floats> small_ops(Runtime& runtime) {
   layer_norm(runtime, x, gain, bias, 1e-5f, out(kColumns));
   rotary(runtime, x, matrix(angles, 22), 35, out(kColumns));
   soft_cap(runtime, x, 1.5f, out(kColumns));
-  for (const auto function :
-       {Function::kSilu, Function::kGelu, Function::kGeluTanh, Function::kRelu}) {
+  for (const auto function : {Function::kSilu, Function::kGelu, Function::kGeluTanh,
+                              Function::kRelu, Function::kSigmoid}) {
     activate(runtime, function, false, x, out(kColumns));
     activate(runtime, function, true, x, out(kColumns / 2));
   }
+  Floats kept(kColumns * 15);
+  const int32_t starts[] = {0, 3}, sources[] = {-1}, targets[] = {-1, -1, 0};
+  const States states{matrix(kept, kept.size()), starts, sources, targets};
+  const Convolution convolution{random_floats(3 * kColumns, 10), 3, bias, Function::kSilu, 0};
+  causal_conv(runtime, convolution, states, x, out(kColumns));
+  const Matrix gates{angles.data(), 3, 1, 1};
+  delta_rule(runtime, {1, 15, 40, {0.5f}, {0.1f}, 0}, states, x, gates, gates, out(40));
+  results.push_back(kept);
   return results;
 }
 

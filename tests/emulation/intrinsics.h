@@ -17,6 +17,7 @@
 #include <simde/x86/avx512/cvts.h>
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/extract.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/insert.h>
@@ -29,6 +30,7 @@
 #include "amx_model.h"
 
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 #define _mm512_stream_ps simde_mm512_store_ps
 
 static inline __m512i _mm512_cvtepi8_epi32(__m128i bytes) {

@@ -80,7 +80,11 @@ def _batching() -> list[Flag]:
     share = "--gpu-memory-utilization --device-memory-utilization"
     return [
         _flag("--max-model-len", context, type=values.context, metavar="N"),
-        _flag("--kv-cache-dtype", "auto follows --dtype, or else is float16", metavar="TYPE"),
+        _flag(
+            "--kv-cache-dtype",
+            "auto follows --dtype, or else is float16, or int16 for rot_int4 and rot_int8",
+            metavar="TYPE",
+        ),
         _flag("--kv-cache-memory", size, metavar="SIZE"),
         _flag("--kv-cache-memory-bytes", in_bytes, dest="kv_cache_memory", **_COUNT),
         _flag(share, "the share of a GPU to use", type=float, metavar="SHARE"),

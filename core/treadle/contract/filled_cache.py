@@ -70,9 +70,10 @@ class FilledCache:
         def expect(stored_as: str) -> Tensor:
             return torch.cat([self._expect(span, window, layer, stored_as) for span in spans])
 
-        wanted = expect(self.spec.dtype)
-        if self.spec.dtype == "int8":
-            # How to quantize is the backend's affair, if it loses about as little as the reference.
+        wanted = expect("float16" if self.spec.dtype == "int16" else self.spec.dtype)
+        if self.spec.dtype in ("int8", "int16"):
+            # How to quantize is the backend's affair, if it loses about as little as the reference
+            # does in int8, or for int16 in float16.
             rounded, wanted = wanted, expect("float32")
             tolerance += 2 * float((rounded - wanted).abs().max())
         case = f"with {self._heads}, window {window}, in layer {layer}"

@@ -60,7 +60,7 @@ def matmul(activations: Tensor, weight: Weight) -> Tensor:
 @dataclass(frozen=True, repr=False)
 class Cache:
     entries: Tensor  # [layer, slot, key or value, head, head_size]
-    scales: Tensor | None  # for int8: the same, with one scale in place of each head
+    scales: Tensor | None  # for integers: the same, with one scale in place of each head
 
     def read(self, layer: int, slots: Tensor) -> Tensor:
         entries = self.entries[layer, slots].float()
@@ -72,20 +72,21 @@ class PagedCache:
 
     def block_bytes(self, spec: CacheSpec) -> int:
         dtype: torch.dtype = getattr(torch, spec.dtype)
-        head_bytes = spec.head_size * dtype.itemsize + (4 if dtype == torch.int8 else 0)
+        head_bytes = spec.head_size * dtype.itemsize + (0 if dtype.is_floating_point else 4)
         return spec.layers * _BLOCK_SIZE * 2 * spec.kv_heads * head_bytes
 
     def allocate(self, spec: CacheSpec, blocks: int) -> Cache:
         heads = (spec.layers, blocks * _BLOCK_SIZE, 2, spec.kv_heads)
         entries = torch.empty(*heads, spec.head_size, dtype=getattr(torch, spec.dtype))
-        return Cache(entries, torch.empty(*heads, 1) if spec.dtype == "int8" else None)
+        return Cache(entries, None if entries.is_floating_point() else torch.empty(*heads, 1))
 
     def write(self, cache: Cache, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         entries = torch.stack([keys, values], dim=1).view(-1, *cache.entries.shape[2:])
         if cache.scales is not None:
             largest = entries.abs().amax(dim=-1, keepdim=True)
-            cache.scales[layer, slots] = largest / 127
-            entries = (entries * (127 / largest.clamp(min=1e-30))).round()
+            most = torch.iinfo(cache.entries.dtype).max
+            cache.scales[layer, slots] = largest / most
+            entries = (entries * (most / largest.clamp(min=1e-30))).round()
         cache.entries[layer, slots] = entries.to(cache.entries.dtype)
 
     def copy_block(self, cache: Cache, source: int, target: int) -> None:

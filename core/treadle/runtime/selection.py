@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from treadle.backend import BASIC_OPS, WEIGHT_FORMATS, Device, NumaNode, Op
+from treadle.backend import ALL_FORMATS, BASIC_OPS, WEIGHT_FORMATS, Device, NumaNode, Op
 from treadle.config import EngineConfig
 from treadle.errors import TreadleError
 from treadle.runtime.discovery import installed_backends
@@ -75,6 +75,12 @@ def rank_backends(
             )
         offers = [offer for offer in offers if set(accepted).intersection(offered_by(offer[1]))]
 
+    cache_dtypes = config.cache_dtypes
+    # Not for the older formats, whose results must stay what they were.
+    is_rotated = any(ALL_FORMATS[format].is_rotated for format in formats)
+    if is_rotated and config.kv_cache_dtype == config.dtype == "auto":
+        cache_dtypes = ("int16", *cache_dtypes)
+
     later_ops = ops - BASIC_OPS
     offers.sort(key=lambda offer: (not later_ops <= declared_ops(offer[1]), -offer[1].score))
     for problem in offers[0][0].probe.unavailable:
@@ -84,7 +90,7 @@ def rank_backends(
         Choice(
             plugin,
             device,
-            next(dtype for dtype in config.cache_dtypes if dtype in device.cache_dtypes),
+            next(dtype for dtype in cache_dtypes if dtype in device.cache_dtypes),
             _reason(config, offers[rank:]),
         )
         for rank, (plugin, device) in enumerate(offers)

@@ -44,9 +44,12 @@ struct alignas(kCacheLine) Outliers {
   } items[kMost];
 };
 
+// A constant, so that one register addresses all of a tile's queries.
+constexpr int kQueryStride = kMaxHeadSize + kCacheLine / sizeof(float);
+
 // Queries of one sequence that share a key head.
 struct QueryRows {
-  const float* queries;  // [count][head_size], already scaled
+  const float* queries;  // [count][kQueryStride], already scaled and rounded
   const int* positions;  // ascending
   int count;
   int window;
@@ -60,6 +63,13 @@ struct QueryRows {
 struct CacheKernel {
   void (*write)(const HeadLayout&, char* head, int offset, const float* key, const float* value);
   void (*attend)(const QueryRows&, int segment, float* partials);
+  // Where it is not null, this first converts each query in place.
+  void (*round_query)(const HeadLayout&, float* query);
+};
+
+// For a tier that does these better than the one that it builds on.
+struct IntegerCaches {
+  CacheKernel int8, int16;
 };
 
 enum class Function { kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kIdentity };

@@ -9,7 +9,8 @@ HeadLayout head_layout(CacheType type, int head_size) {
   const size_t element = type == CacheType::kFloat32 ? 4 : type == CacheType::kInt8 ? 1 : 2;
   const int padded_size = divide_up(head_size, 32) * 32;
   const size_t half = padded_size * kBlockTokens * element;
-  const size_t scales = type == CacheType::kInt8 ? 2 * kBlockTokens * sizeof(float) : 0;
+  const bool has_scales = type == CacheType::kInt8 || type == CacheType::kInt16;
+  const size_t scales = has_scales ? 2 * kBlockTokens * sizeof(float) : 0;
   return {head_size, padded_size, half, 2 * half, 2 * half + scales};
 }
 

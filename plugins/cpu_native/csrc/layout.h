@@ -21,12 +21,14 @@ struct Tuning {
 };
 
 // One head of one cache block holds keys as [head_size][32 tokens], then values as
-// [padded_size / 32][32 tokens][32], then, for int8, a float for each key and each value.
+// [padded_size / 32][32 tokens][32]. Integers are multiplied in pairs, so their keys are
+// [head_size / 2][32 tokens][2] and their values [padded_size / 32][16 pairs of tokens][32][2].
+// A scale for each key and each value follows them.
 constexpr int kBlockTokens = 32;
 constexpr int kMaxHeadSize = 512;
 
-enum class CacheType { kFloat16, kBfloat16, kFloat32, kInt8 };
-constexpr int kCacheTypes = 4;
+enum class CacheType { kFloat16, kBfloat16, kFloat32, kInt8, kInt16 };
+constexpr int kCacheTypes = 5;
 
 struct HeadLayout {
   int head_size;

@@ -106,13 +106,15 @@ class PagedAttention {
 
   void attend(const Task& task) const {
     const Bundle& bundle = bundles_[task.bundle];
-    alignas(kCacheLine) float scaled[kMostRows * kMaxHeadSize];
+    alignas(kCacheLine) float scaled[kMostRows * kQueryStride];
     int positions[kMostRows];
+    const CacheKernel& kernel = runtime_.kernels.cache[int(cache_.type)];
     for (int r = 0; r < bundle.rows; r++) {
       const int row = bundle.first_row + r, token = token_of(bundle.sequence, row);
       const float* query = queries_.row(token) + column_of(bundle, row);
       const float scale = settings_.scale;
-      for (int i = 0; i < size_; i++) scaled[r * size_ + i] = query[i] * scale;
+      for (int i = 0; i < size_; i++) scaled[r * kQueryStride + i] = query[i] * scale;
+      if (kernel.round_query) kernel.round_query(cache_.layout, scaled + r * kQueryStride);
       positions[r] = sequences_.positions[token];
     }
     const QueryRows rows{scaled,
@@ -125,8 +127,7 @@ class PagedAttention {
                          cache_.block_stride(),
                          &sequences_.block_tables[bundle.sequence * sequences_.table_width]};
     const auto attend_to = [&](int segment, float* partials) {
-      runtime_.kernels.cache[int(cache_.type)].attend(rows, bundle.first_segment + segment,
-                                                      partials);
+      kernel.attend(rows, bundle.first_segment + segment, partials);
       return partials;
     };
     if (task.segment >= 0) {

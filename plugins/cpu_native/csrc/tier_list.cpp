@@ -7,6 +7,7 @@ namespace treadle {
 
 extern const KernelTable kAvx512BwKernels, kAvx2Kernels, kNeonKernels, kPortableKernels;
 extern const Matmuls kAmxMatmuls, kAvx512Bf16Matmuls, kAvx512Matmuls, kAvxVnniMatmuls;
+extern const IntegerCaches kAvx512Caches, kAvxVnniCaches;
 
 namespace {
 
@@ -18,6 +19,12 @@ namespace {
     if (better.of[format].multiply) base.kernels.matmul.of[format] = better.of[format];
   }
   return base;
+}
+
+[[maybe_unused]] Tier with_caches(Tier tier, const IntegerCaches& better) {
+  tier.kernels.cache[int(CacheType::kInt8)] = better.int8;
+  tier.kernels.cache[int(CacheType::kInt16)] = better.int16;
+  return tier;
 }
 
 }  // namespace
@@ -33,7 +40,7 @@ std::vector<Tier> built_tiers() {
   [[maybe_unused]] const Tier avx2 = add({"avx2", kAvx2Kernels, {"avx2", "fma", "f16c", "os_avx"}});
 #endif
 #ifdef TREADLE_TIER_avx_vnni
-  add(extended(avx2, "avx_vnni", kAvxVnniMatmuls, {"avx_vnni"}));
+  add(extended(with_caches(avx2, kAvxVnniCaches), "avx_vnni", kAvxVnniMatmuls, {"avx_vnni"}));
 #endif
 #ifdef TREADLE_TIER_avx512_bw
   Features wide{"avx512f", "avx512dq", "avx512bw", "avx512vl", "os_avx512"};
@@ -41,8 +48,8 @@ std::vector<Tier> built_tiers() {
   [[maybe_unused]] const Tier avx512_bw = add({"avx512_bw", kAvx512BwKernels, wide});
 #endif
 #ifdef TREADLE_TIER_avx512
-  [[maybe_unused]] const Tier avx512 =
-      add(extended(avx512_bw, "avx512", kAvx512Matmuls, {"avx512_vnni"}));
+  [[maybe_unused]] const Tier avx512 = add(
+      extended(with_caches(avx512_bw, kAvx512Caches), "avx512", kAvx512Matmuls, {"avx512_vnni"}));
 #endif
 #ifdef TREADLE_TIER_avx512_bf16
   add(extended(avx512, "avx512_bf16", kAvx512Bf16Matmuls, {"avx512_bf16"}));

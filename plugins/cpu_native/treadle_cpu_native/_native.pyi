@@ -15,6 +15,7 @@ class CacheType(enum.Enum):
     bfloat16 = 1
     float32 = 2
     int8 = 3
+    int16 = 4
 
 class Function(enum.Enum):
     silu = 0

@@ -32,7 +32,7 @@ def probe_tiers(tiers: Sequence[tuple[str, Set[str]]], features: Set[str]) -> Pr
                 score=_PORTABLE_SCORE + len(tiers) - rank,
                 memory=memory,
                 formats=tuple(_native.formats()),
-                cache_dtypes=tuple(_native.CacheType.__members__),
+                cache_dtypes=_cache_dtypes(tier),
                 batch_invariant=True,
                 splits_by_node=True,
                 ops=OPS,
@@ -40,6 +40,14 @@ def probe_tiers(tiers: Sequence[tuple[str, Set[str]]], features: Set[str]) -> Pr
         )
     return Probe(
         contract_version=_CONTRACT_VERSION, devices=tuple(devices), unavailable=tuple(unavailable)
+    )
+
+
+def _cache_dtypes(tier: str) -> tuple[str, ...]:
+    """int16 is only there to be fast, which takes an instruction that multiplies it in pairs."""
+    lacks_pairs = tier in ("neon", "portable")
+    return tuple(
+        name for name in _native.CacheType.__members__ if name != "int16" or not lacks_pairs
     )
 
 

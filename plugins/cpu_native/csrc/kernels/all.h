@@ -1,8 +1,8 @@
 // Instantiates every kernel for one tier.
 #pragma once
 
-#include "kernels/attention.h"
 #include "kernels/dense_matmul.h"
+#include "kernels/integer_attention.h"
 #include "kernels/outliers.h"
 #include "kernels/quantized_matmul.h"
 #include "kernels/recurrent.h"
@@ -12,9 +12,9 @@
 namespace treadle {
 namespace {
 
-template <class S, CacheType Type>
-constexpr CacheKernel cache_kernel() {
-  return {write_head<S, Type>, attend_segment<S, Type>};
+template <class S>
+consteval IntegerCaches integer_caches() {
+  return {integer_cache<S, int8_t>(), integer_cache<S, int16_t>()};
 }
 
 // Asks choose.operator()<Block>() for each format's matmul.
@@ -52,8 +52,8 @@ consteval KernelTable kernel_table() {
       .take_outliers = take_outliers<S>,
       .add_outliers = add_outliers<S>,
       .hadamard = hadamard<S>,
-      .cache = {cache_kernel<S, CacheType::kFloat16>(), cache_kernel<S, CacheType::kBfloat16>(),
-                cache_kernel<S, CacheType::kFloat32>(), cache_kernel<S, CacheType::kInt8>()},
+      .cache = {float_cache<S, Float16>(), float_cache<S, Bfloat16>(), float_cache<S, float>(),
+                integer_cache<S, int8_t>(), integer_cache<S, int16_t>()},
       .merge_partials = merge_partials<S>,
       .rms_norm = rms_norm<S>,
       .layer_norm = layer_norm<S>,

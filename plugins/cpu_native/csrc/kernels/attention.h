@@ -8,23 +8,13 @@
 namespace treadle {
 namespace {
 
-template <class S, CacheType Type, int Rows>
-struct AttentionTile {
-  using Floats = typename S::Floats;
-  using Element = CacheElement<Type>;
-  static constexpr int kLanes = S::kLanes;
-  static constexpr int kVectors = tile_vectors<S>(Rows, S::kFloatSums);
-  static constexpr int kWidth = kVectors * kLanes;
-
+// A tile's rows, and which of a segment's keys they see.
+struct SegmentRows {
   const QueryRows& rows;
-  const int first_row;
+  const int first_row, count;
   const int origin;  // the segment's first position; other key indexes count from it
   // From the start of the block with the first key that any row sees, to the last such key.
-  const int begin = first_seen(0) / kBlockTokens * kBlockTokens, end = end_seen(Rows - 1);
-  alignas(kCacheLine) float scores[Rows][kSegmentKeys];
-
-  AttentionTile(const QueryRows& rows, int first_row, int segment)
-      : rows(rows), first_row(first_row), origin(segment * kSegmentKeys) {}
+  const int begin = first_seen(0) / kBlockTokens * kBlockTokens, end = end_seen(count - 1);
 
   int end_seen(int r) const { return clamp(rows.positions[first_row + r] + 1 - origin); }
   int first_seen(int r) const {
@@ -32,91 +22,104 @@ struct AttentionTile {
   }
   static int clamp(int key) { return greater(0, lesser(key, kSegmentKeys)); }
 
+  const float* queries() const { return rows.queries + first_row * kQueryStride; }
+
   const char* head_at(int key) const {
-    return rows.head + rows.block_table[(origin + key) / kBlockTokens] * rows.block_stride;
+    return rows.head + rows.block_table[unsigned(origin + key) / kBlockTokens] * rows.block_stride;
   }
 
-  const float* scales_at(int key) const {
-    return reinterpret_cast<const float*>(head_at(key) + rows.layout.scales_offset) +
-           key % kBlockTokens;
+  // That of the same key in the next segment, or of the last key if there is none.
+  const char* head_after(int key) const {
+    return head_at(lesser(key + kSegmentKeys, rows.positions[rows.count - 1] - origin));
   }
 
-  void run(float* partials) {
-    const int stride = rows.layout.padded_size + kPartialExtra;
-    partials += first_row * stride;
-    score();
-    for (int r = 0; r < Rows; r++) soften(r, partials + r * stride + rows.layout.padded_size);
-    weigh_values(partials, stride);
-  }
-
-  void score() {
-    const int size = rows.layout.head_size;
-    const float* queries = rows.queries + first_row * size;
-    for (int key = begin; key < end; key += kWidth) {
-      const auto* keys = reinterpret_cast<const Element*>(head_at(key)) + key % kBlockTokens;
-      // While these keys are scored, their values come in from memory.
-      const char* ahead =
-          head_at(key) + rows.layout.values_offset + key % kBlockTokens * size * sizeof(Element);
-      Floats sums[Rows][kVectors] = {};
-      for (int i = 0; i < size; i++) {
-        __builtin_prefetch(ahead + i * kWidth * sizeof(Element), 0, 2);
-        add_outer_product<S>(
-            sums, [&](int r) TREADLE_LAMBDA { return queries[r * size + i]; },
-            [&](int v) TREADLE_LAMBDA {
-              return load_cached<S, Type>(keys + i * kBlockTokens + v * kLanes);
-            });
-      }
-      for_tile<Rows, kVectors>([&](int r, int v) TREADLE_LAMBDA {
-        if constexpr (Type == CacheType::kInt8) {
-          sums[r][v] *= load<Floats>(scales_at(key) + v * kLanes);
-        }
-        store(&scores[r][key + v * kLanes], sums[r][v]);
-      });
-    }
-  }
-
-  // Turns a row's scores into weights, and stores their largest score and their total.
-  void soften(int r, float* summary) {
-    float* row = scores[r];
-    const int first = first_seen(r), last = end_seen(r), padded = (end + kLanes - 1) & -kLanes;
+  // Caps a row's scores, hides those that it cannot see, and returns the largest.
+  template <class S>
+  TREADLE_INLINE float mask(int r, float* row) const {
+    const int first = first_seen(r), last = end_seen(r),
+              padded = (end + S::kLanes - 1) & -S::kLanes;
     if (rows.soft_cap > 0) soft_cap<S>(row + begin, rows.soft_cap, padded - begin, row + begin);
     // Overwritten, not added to: the unwritten slots of a block may hold NaN.
     for (int key = begin; key < lesser(first, padded); key++) row[key] = -kInfinity;
     for (int key = greater(last, begin); key < padded; key++) row[key] = -kInfinity;
+    auto tops = S::splat(-__FLT_MAX__);
+    for (int key = begin; key < end; key += S::kLanes) {
+      tops = greater(tops, load<typename S::Floats>(row + key));
+    }
+    return reduce(tops, greater);
+  }
+};
 
-    Floats tops = S::splat(-__FLT_MAX__), totals{};
-    for (int key = begin; key < end; key += kLanes) tops = greater(tops, load<Floats>(row + key));
-    const float top = reduce(tops, greater);
-    for (int key = begin; key < end; key += kLanes) {
-      Floats weights = exp_negative<S>(load<Floats>(row + key) - top);
-      totals += weights;
-      if constexpr (Type == CacheType::kInt8) {
-        weights *= load<Floats>(scales_at(key) + kBlockTokens);
+template <class S, class Element, int Rows>
+struct AttentionTile {
+  using Floats = typename S::Floats;
+  static constexpr int kLanes = S::kLanes;
+  static constexpr int kVectors = tile_vectors<S>(Rows, S::kFloatSums);
+  static constexpr int kWidth = kVectors * kLanes;
+
+  const SegmentRows segment;
+  alignas(kCacheLine) float scores[Rows][kSegmentKeys];
+
+  explicit AttentionTile(const SegmentRows& segment) : segment(segment) {}
+
+  void run(float* partials) {
+    const int size = segment.rows.layout.padded_size, stride = size + kPartialExtra;
+    score();
+    for (int r = 0; r < Rows; r++) partials[r * stride + size] = segment.mask<S>(r, scores[r]);
+    for (int r = 0; r < Rows; r++) soften(scores[r], partials + r * stride + size);
+    weigh_values(partials, stride);
+  }
+
+  void score() {
+    const HeadLayout& layout = segment.rows.layout;
+    const float* queries = segment.queries();
+    const int size = layout.head_size;
+    for (int key = segment.begin; key < segment.end; key += kWidth) {
+      const char* head = segment.head_at(key);
+      const auto* keys = reinterpret_cast<const Element*>(head) + key % kBlockTokens;
+      // While these keys are scored, their values come in from memory.
+      const char* ahead = head + layout.values_offset + key % kBlockTokens * size * sizeof(Element);
+      Floats sums[Rows][kVectors] = {};
+      for (int i = 0; i < size; i++) {
+        __builtin_prefetch(ahead + i * kWidth * sizeof(Element), 0, 2);
+        add_outer_product<S>(
+            sums, [&](int r) TREADLE_LAMBDA { return queries[r * kQueryStride + i]; },
+            [&](int v)
+                TREADLE_LAMBDA { return load_cached<S>(keys + i * kBlockTokens + v * kLanes); });
       }
+      for_tile<Rows, kVectors>(
+          [&](int r, int v) TREADLE_LAMBDA { store(&scores[r][key + v * kLanes], sums[r][v]); });
+    }
+  }
+
+  // Turns a row's scores into weights, and stores their total after their largest score.
+  void soften(float* row, float* summary) const {
+    const float top = summary[0];
+    Floats totals{};
+    for (int key = segment.begin; key < segment.end; key += kLanes) {
+      const Floats weights = exp_negative<S>(load<Floats>(row + key) - top);
+      totals += weights;
       store(row + key, weights);
     }
-    summary[0] = top;
     summary[1] = reduce(totals, plus);
   }
 
   void weigh_values(float* partials, int stride) const {
-    const int last_key = rows.positions[rows.count - 1] - origin;
-    for (int column = 0; column < rows.layout.padded_size; column += kWidth) {
+    const HeadLayout& layout = segment.rows.layout;
+    for (int column = 0; column < layout.padded_size; column += kWidth) {
       Floats sums[Rows][kVectors] = {};
-      for (int key = begin; key < end; key += kBlockTokens) {
+      for (int key = segment.begin; key < segment.end; key += kBlockTokens) {
         const auto* values =
-            reinterpret_cast<const Element*>(head_at(key) + rows.layout.values_offset) +
+            reinterpret_cast<const Element*>(segment.head_at(key) + layout.values_offset) +
             column / 32 * 32 * kBlockTokens + column % 32;
         // While these values are weighed, the next segment's keys come in from memory.
-        const char* ahead =
-            head_at(lesser(key + kSegmentKeys, last_key)) + column * kBlockTokens * sizeof(Element);
-        const int count = lesser(kBlockTokens, end - key);
+        const char* ahead = segment.head_after(key) + column * kBlockTokens * sizeof(Element);
+        const int count = lesser(kBlockTokens, segment.end - key);
         for (int i = 0; i < count; i++) {
           __builtin_prefetch(ahead + i * kWidth * sizeof(Element), 0, 2);
           add_outer_product<S>(
               sums, [&](int r) TREADLE_LAMBDA { return scores[r][key + i]; },
-              [&](int v)
-                  TREADLE_LAMBDA { return load_cached<S, Type>(values + i * 32 + v * kLanes); });
+              [&](int v) TREADLE_LAMBDA { return load_cached<S>(values + i * 32 + v * kLanes); });
         }
       }
       for_tile<Rows, kVectors>([&](int r, int v) TREADLE_LAMBDA {
@@ -126,13 +129,20 @@ struct AttentionTile {
   }
 };
 
-template <class S, CacheType Type>
+template <class S, class Element, template <class, class, int> class Tile>
 void attend_segment(const QueryRows& rows, int segment, float* partials) {
+  const int stride = rows.layout.padded_size + kPartialExtra;
   for (int row = 0; row < rows.count; row += S::kFloatRows) {
     with_constant<S::kFloatRows>(rows.count - row, [&]<int Rows>() {
-      AttentionTile<S, Type, Rows>(rows, row, segment).run(partials);
+      Tile<S, Element, Rows>({rows, row, Rows, segment * kSegmentKeys})
+          .run(partials + row * stride);
     });
   }
+}
+
+template <class S, class Element>
+constexpr CacheKernel float_cache() {
+  return {write_head<S, Element>, attend_segment<S, Element, AttentionTile>, nullptr};
 }
 
 template <class S>

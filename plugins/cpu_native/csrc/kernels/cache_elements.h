@@ -1,4 +1,4 @@
-// Reading and writing the cache in each of its element types.
+// Reading and writing the cache in each of its floating-point types.
 #pragma once
 
 #include "kernels/math.h"
@@ -6,72 +6,48 @@
 namespace treadle {
 namespace {
 
-template <CacheType Type>
-using CacheElement =
-    std::conditional_t<Type == CacheType::kFloat32, float,
-                       std::conditional_t<Type == CacheType::kInt8, int8_t, uint16_t>>;
+enum class Float16 : uint16_t {};
+enum class Bfloat16 : uint16_t {};
 
-template <class S, CacheType Type>
-TREADLE_INLINE typename S::Floats load_cached(const CacheElement<Type>* from) {
+template <class S, class Element>
+TREADLE_INLINE typename S::Floats load_cached(const Element* from) {
   using Floats = typename S::Floats;
-  if constexpr (Type == CacheType::kFloat16) return S::load_float16(from);
-  if constexpr (Type == CacheType::kBfloat16) return Floats(S::load_halves(from) << 16);
-  if constexpr (Type == CacheType::kFloat32) return load<Floats>(from);
-  if constexpr (Type == CacheType::kInt8)
-    return __builtin_convertvector(S::load_bytes(from), Floats);
+  if constexpr (std::is_same_v<Element, Float16>) return S::load_float16(from);
+  if constexpr (std::is_same_v<Element, Bfloat16>) return Floats(S::load_halves(from) << 16);
+  if constexpr (std::is_same_v<Element, float>) return load<Floats>(from);
 }
 
-// Converts one head, padded with zeros, and returns its scale.
-template <class S, CacheType Type>
-float encode_head(const HeadLayout& layout, const float* x, CacheElement<Type>* out) {
-  using Floats = typename S::Floats;
-  float padded[kMaxHeadSize];
+TREADLE_INLINE void pad_head(const HeadLayout& layout, const float* x, float* padded) {
   __builtin_memset(padded + layout.padded_size - 32, 0, 32 * sizeof(float));
   __builtin_memcpy(padded, x, layout.head_size * sizeof(float));
-  if constexpr (Type == CacheType::kInt8) {
-    typename S::Ints largest{};
-    for (int i = 0; i < layout.padded_size; i += S::kLanes) {
-      largest = greater(largest, magnitude_bits<S>(load<Floats>(padded + i)));
-    }
-    const float bound = __builtin_bit_cast(float, reduce(largest, greater));
-    for (int i = 0; i < layout.padded_size; i += 32) {
-      typename S::Ints codes[32 / S::kLanes];
-      for (int v = 0; v < 32 / S::kLanes; v++) {
-        codes[v] = round_to_ints<S>(load<Floats>(padded + i + v * S::kLanes) * int8_factor(bound));
-      }
-      S::store_bytes(out + i, codes);
-    }
-    return bound * (1.f / 127);
-  } else {
-    for (int i = 0; i < layout.padded_size; i += S::kLanes) {
-      const auto values = load<Floats>(padded + i);
-      if constexpr (Type == CacheType::kFloat16) S::store_float16(out + i, values);
-      if constexpr (Type == CacheType::kBfloat16) store_bfloat16<S>(out + i, values);
-      if constexpr (Type == CacheType::kFloat32) store(out + i, values);
-    }
-    return 1;
+}
+
+// Converts one head, padded with zeros.
+template <class S, class Element>
+void encode_head(const HeadLayout& layout, const float* x, Element* out) {
+  float padded[kMaxHeadSize];
+  pad_head(layout, x, padded);
+  for (int i = 0; i < layout.padded_size; i += S::kLanes) {
+    const auto values = load<typename S::Floats>(padded + i);
+    if constexpr (std::is_same_v<Element, Float16>) S::store_float16(out + i, values);
+    if constexpr (std::is_same_v<Element, Bfloat16>) store_bfloat16<S>(out + i, values);
+    if constexpr (std::is_same_v<Element, float>) store(out + i, values);
   }
 }
 
-template <class S, CacheType Type>
+template <class S, class Element>
 void write_head(const HeadLayout& shared_layout, char* head, int offset, const float* key,
                 const float* value) {
-  using Element = CacheElement<Type>;
   const HeadLayout layout = shared_layout;
   Element encoded[kMaxHeadSize];
-  const float key_scale = encode_head<S, Type>(layout, key, encoded);
+  encode_head<S>(layout, key, encoded);
   auto* keys = reinterpret_cast<Element*>(head) + offset;
   for (int i = 0; i < layout.head_size; i++) keys[i * kBlockTokens] = encoded[i];
 
-  const float value_scale = encode_head<S, Type>(layout, value, encoded);
+  encode_head<S>(layout, value, encoded);
   auto* values = reinterpret_cast<Element*>(head + layout.values_offset) + offset * 32;
   for (int i = 0; i < layout.padded_size; i += 32) {
     __builtin_memcpy(values + i * kBlockTokens, encoded + i, 32 * sizeof(Element));
-  }
-  if constexpr (Type == CacheType::kInt8) {
-    auto* scales = reinterpret_cast<float*>(head + layout.scales_offset);
-    scales[offset] = key_scale;
-    scales[kBlockTokens + offset] = value_scale;
   }
 }
 

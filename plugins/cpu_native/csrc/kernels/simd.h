@@ -146,6 +146,20 @@ struct Generic {
     return Words(entries);
   }
 
+  // Adds the products of each lane's two int16. With no instruction for that, floats are fastest.
+  using PairTotals = Floats;
+  static TREADLE_INLINE Floats dot_pairs(Floats sums, Ints a, Ints b) {
+    const auto high = [](auto pairs) TREADLE_LAMBDA {
+      return __builtin_convertvector(Ints(pairs) >> 16, Floats);
+    };
+    return sums + high(Words(a) << 16) * high(Words(b) << 16) + high(a) * high(b);
+  }
+
+  static TREADLE_INLINE Ints load_byte_pairs(const void* from) {
+    using Shorts = Vector<int16_t, 2 * Lanes>;
+    return Ints(__builtin_convertvector(load<Vector<int8_t, 2 * Lanes>>(from), Shorts));
+  }
+
   // A group's integer sum is finish(dot(...dot(start(low, high))...)). Each lane of dot()
   // multiplies four unsigned codes by four signed activations. `low` undoes the bias of the first
   // two of each four, and `high` that of the others.

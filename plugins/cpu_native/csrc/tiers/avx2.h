@@ -23,6 +23,17 @@ struct Avx256 : Generic<8> {
     return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
   }
 
+  static TREADLE_INLINE Ints load_byte_pairs(const void* from) {
+    return Ints(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+  }
+
+  using PairTotals = Ints;
+  static TREADLE_INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
+    sums = Ints(Words(sums) + Words(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+    TREADLE_KEEP_IN_REGISTER(sums);
+    return sums;
+  }
+
   static TREADLE_INLINE void store_bytes(int8_t* to, const Ints (&values)[4]) {
     const __m256i packed =
         _mm256_packs_epi16(_mm256_packs_epi32(__m256i(values[0]), __m256i(values[1])),

@@ -12,5 +12,6 @@ struct WholeRows : Avx512Vnni {
 }  // namespace
 
 extern constexpr Matmuls kAvx512Matmuls = integer_matmuls<Avx512Vnni, WholeRows>();
+extern constexpr IntegerCaches kAvx512Caches = integer_caches<Avx512Vnni>();
 
 }  // namespace treadle

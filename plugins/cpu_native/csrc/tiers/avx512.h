@@ -26,6 +26,17 @@ struct Avx512 : Generic<16> {
     return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)));
   }
 
+  static TREADLE_INLINE Ints load_byte_pairs(const void* from) {
+    return Ints(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+  }
+
+  using PairTotals = Ints;
+  static TREADLE_INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
+    sums = Ints(Words(sums) + Words(_mm512_madd_epi16(__m512i(a), __m512i(b))));
+    TREADLE_KEEP_IN_REGISTER(sums);
+    return sums;
+  }
+
   static TREADLE_INLINE void store_bytes(int8_t* to, const Ints (&values)[2]) {
     store(to, _mm512_cvtsepi32_epi8(__m512i(values[0])));
     store(to + 16, _mm512_cvtsepi32_epi8(__m512i(values[1])));
@@ -52,6 +63,12 @@ struct Avx512Vnni : Avx512 {
   template <bool Wide>
   static TREADLE_INLINE Ints dot(Ints sums, Ints codes, Ints x) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));
+  }
+
+  static TREADLE_INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
+    sums = Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+    TREADLE_KEEP_IN_REGISTER(sums);
+    return sums;
   }
 };
 
