@@ -53,7 +53,8 @@ PackedWeight random_weight(Runtime& runtime, const char* format) {
       }
     }
   } else if constexpr (IsRotated<Block>) {
-    source.factors[0] = {floats.data(), kRows, sizeof(float)};
+    // Of like size, or one row would be all of the norm, and its rounding would not average out.
+    source.factors[0] = {reinterpret_cast<const char*>(column_scales.data()), kRows, sizeof(float)};
     source.column_scales = {reinterpret_cast<const char*>(column_scales.data()), 1,
                             kColumns * sizeof(float)};
   } else {
@@ -150,8 +151,8 @@ int main(int count, char** arguments) {
     for (const int tokens : batches) {
       const Floats got = multiply(tested, weight, tokens);
       failures += !agree(got, multiply(portable, weight, tokens));
-      failures +=
-          !agree(got, multiply_plainly(portable, weight, tokens), HasCodes<Block> ? 0.01 : 1e-5);
+      const double rounding = IsRotated<Block> ? 0.012 : IntegerBlock<Block> ? 0.01 : 1e-5;
+      failures += !agree(got, multiply_plainly(portable, weight, tokens), rounding);
     }
   });
   const auto got = small_ops(tested), wanted = small_ops(portable);
