@@ -220,6 +220,13 @@ def test_an_answer_that_speaks_of_the_closing_marker_is_not_cut_there():
     assert answer("<think>a</think>b") == answer("a</think>b", reasoning_parser="none") == "b"
 
 
+def test_a_template_that_cuts_such_an_answer_all_the_same_is_warned_of(caplog):
+    frontend = frontend_of(turns("[{{ m.role }}]{{ m.content.split('</think>')[-1] }}"))
+    for text, is_cut in (("<think>a</think>b", False), ("End with </think>.", True)):
+        prompt_of(frontend, [*HELLO, said("assistant", text), *HELLO])
+        assert ("leaves out part of an earlier answer" in caplog.text) == is_cut
+
+
 def test_short_ids_still_pair_each_result_with_its_call():
     ids = "{% for c in m.tool_calls %}#{{ c.id }}" + CALL + "{% endfor %}#{{ m.tool_call_id }}"
     template = turns(refuse("m.role == 'tool' and m.tool_call_id | length != 9") + TURN + ids)

@@ -20,7 +20,7 @@ from treadle.text.markup.writer import write_calls
 from treadle.text.structured.checking import GrammarChecker, cannot_enforce
 from treadle.text.structured.grammar import Rules
 from treadle.text.structured.shapes import Shape, answer_shape, json_shape
-from treadle.text.template.history import Abilities, Message, fit, kept_whole
+from treadle.text.template.history import Abilities, Message, fit, kept_whole, names_a_marker
 from treadle.text.template.probe import EFFORTS, Profile, probe
 from treadle.text.template.tools import (
     Tool,
@@ -90,11 +90,12 @@ class ChatTemplate:
         first_refusal = None
         for messages, arguments in self._forms(chat):
             try:
-                return Prompt(
-                    self._tokenizer.render_chat(messages, **arguments), messages, arguments
-                )
+                text = self._tokenizer.render_chat(messages, **arguments)
             except InvalidRequestError as refusal:
                 first_refusal = first_refusal or refusal
+            else:
+                self._warn_of_cuts(messages, text)
+                return Prompt(text, messages, arguments)
         assert first_refusal
         raise first_refusal
 
@@ -123,6 +124,19 @@ class ChatTemplate:
             must_call=chat.must_call,
             one_call=chat.one_call,
         )
+
+    def _warn_of_cuts(self, messages: Sequence[Message], prompt: str) -> None:
+        """Some templates take a thought's markers for a thought wherever they stand."""
+        if not (thinking := self.thinking):
+            return
+        for message in messages:
+            if names_a_marker(message, thinking) and message["content"].strip() not in prompt:
+                _log.warning(
+                    "The chat template leaves out part of an earlier answer, because it holds %r. "
+                    "Reword that answer, or use another --chat-template.",
+                    thinking.closing,
+                )
+                return
 
     def _forms(self, chat: Chat) -> Iterator[tuple[list[Message], dict[str, Any]]]:
         tools, format = list(map(as_function, chat.tools)), self._call_format(chat.tool_call_parser)

@@ -83,13 +83,17 @@ def fit(
     return system + turns
 
 
-def kept_whole(message: Message, thinking: Thinking) -> Message:
-    """Unless told the thought, a template may cut an answer where it names the closing marker."""
+def names_a_marker(message: Message, thinking: Thinking) -> bool:
+    """Whether it is an answer that holds a thought's closing marker, and begins with no thought."""
     text = message["content"]
     if message.get("role") != "assistant" or not isinstance(text, str):
-        return message
-    is_mention = thinking.closing in text and not text.lstrip().startswith(thinking.opening)
-    return {"reasoning_content": "", **message} if is_mention else message
+        return False
+    return thinking.closing in text and not text.lstrip().startswith(thinking.opening)
+
+
+def kept_whole(message: Message, thinking: Thinking) -> Message:
+    """Unless told the thought, a template may cut an answer where it names the closing marker."""
+    return {"reasoning_content": "", **message} if names_a_marker(message, thinking) else message
 
 
 def _tidied(message: Mapping[str, Any]) -> Message:
