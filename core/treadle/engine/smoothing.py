@@ -71,7 +71,7 @@ def _through_experts(
 
 def damping(inputs: Tensor) -> Tensor:
     """A factor for each token. A few, such as the first, would otherwise drown all the others."""
-    norms = inputs.norm(dim=1, keepdim=True)
+    norms: Tensor = inputs.norm(dim=1, keepdim=True)
     return (_LOUDEST * norms.median() / norms).nan_to_num_(1).clamp_(max=1)
 
 
