@@ -1,4 +1,4 @@
-"""The time from starting a server on a saved low-bit folder until it is healthy."""
+"""The time from starting a server until it is healthy, from a saved folder and from the cache."""
 
 import argparse
 import statistics
@@ -16,9 +16,9 @@ from treadle_api.commands.bench.command import positive
 from treadle_api.commands.bench.server import running_server, treadle_command
 
 
-def _seconds_until_healthy(folder: Path) -> float:
+def _seconds_until_healthy(folder: Path, flags: list[str]) -> float:
     start = time.perf_counter()
-    with running_server(treadle_command(str(folder), [])):
+    with running_server(treadle_command(str(folder), flags)):
         return time.perf_counter() - start
 
 
@@ -31,8 +31,17 @@ def main() -> None:
     source = checkpoint(args.model, args.work_dir)
     config = EngineConfig(model=str(source), load_in_low_bit="sym_int4")
     folder = cached(Path(f"{source}-saved"), partial(save_quantized, config))
-    times = [_seconds_until_healthy(folder) for _ in range(args.rounds)]
-    print(f"{cpu_name()}: median {statistics.median(times):.1f} s, slowest {max(times):.1f} s")
+    starts = {
+        "saved in sym_int4": (folder, []),
+        "cached in rot_int4": (source, ["--load-in-low-bit", "rot_int4"]),
+    }
+    _seconds_until_healthy(*starts["cached in rot_int4"])  # which fills the cache
+    rounds = [
+        [_seconds_until_healthy(*each) for each in starts.values()] for _ in range(args.rounds)
+    ]
+    for name, times in zip(starts, zip(*rounds, strict=True), strict=True):
+        median, slowest = statistics.median(times), max(times)
+        print(f"{cpu_name()}, {name}: median {median:.1f} s, slowest {slowest:.1f} s")
 
 
 if __name__ == "__main__":
