@@ -13,8 +13,10 @@ KERNELS = [pytest.param(name, marks=pytest.mark.xpu_kernels(name)) for name in (
 
 @pytest.fixture(scope="module", params=KERNELS)
 def kernels(request):
-    plugin = load_plugin("xpu", options={"kernels": request.param})
-    return open_kernels(plugin, Setup(device=plugin.probe.devices[0], threads=2, dtype="float32"))
+    options = {"kernels": request.param}
+    plugin = load_plugin("xpu", options=options)
+    setup = Setup(device=plugin.probe.devices[0], threads=2, dtype="float32", options=options)
+    return open_kernels(plugin, setup)
 
 
 @pytest.mark.parametrize("name", families.SMALL)
