@@ -72,7 +72,8 @@ def _through_experts(
 def damping(inputs: Tensor) -> Tensor:
     """A factor for each token. A few, such as the first, would otherwise drown all the others."""
     norms: Tensor = inputs.norm(dim=1, keepdim=True)
-    return (_LOUDEST * norms.median() / norms).nan_to_num_(1).clamp_(max=1)
+    factors: Tensor = _LOUDEST * norms.median() / norms
+    return factors.nan_to_num_(1).clamp_(max=1)
 
 
 def _column_squares(weight: Weight) -> Tensor:

@@ -156,10 +156,10 @@ def _read(file: IO[bytes], label: str) -> Weight:
     if _checksum(label, data) != checksum:
         raise DamagedEntryError("a checksum is wrong")
     record = msgspec.msgpack.decode(data, type=_Record)
-    tensors = {
-        name: torch.from_numpy(np.require(np.frombuffer(raw, dtype), None, "AW")).view(rows, -1)
-        for name, (dtype, rows, raw) in record.tensors.items()
-    }
+    tensors = {}
+    for name, (dtype, rows, raw) in record.tensors.items():
+        array = np.require(np.frombuffer(raw, dtype), requirements=["ALIGNED", "WRITEABLE"])
+        tensors[name] = torch.from_numpy(array).view(rows, -1)
     traits = ALL_FORMATS[record.format]
     if packed := {plane: tensors.pop(plane) for plane in planes(traits)}:
         tensors["codes"] = unpack(packed, traits, record.columns)
