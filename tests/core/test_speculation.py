@@ -14,7 +14,9 @@ from tests.support.engines import alone, job_of, model_of, run, start
 from treadle import LLM, SamplingParams, TreadleError
 from treadle.config import EngineConfig
 from treadle.engine.model import load_model
+from treadle.engine.sequence import Sequence
 from treadle.engine.speculation.budget import DraftBudget
+from treadle.engine.speculation.speculator import Speculator
 from treadle.quantization.convert import save_quantized
 from treadle_api.cli import parse
 from treadle_api.flags.reading import understand
@@ -139,6 +141,26 @@ def test_the_budget_finds_guesses_worth_less_to_many_streams():
     budget.record_step(0.05, is_decode=True, drafted=0)
     budget.record_guess(0.005, is_catching_up=False)
     assert [budget.is_worth_guessing(0.4, streams) for streams in (1, 4)] == [True, False]
+
+
+def test_the_budget_is_not_used_up_by_lookups_that_are_accepted():
+    speculator = Speculator(None, None, 10, DraftBudget(0.01))
+    sequence = Sequence(job_of([1, 2, 3] * 20, 0, 60))
+    for _ in range(50):
+        drafted = len(speculator.propose({sequence: 7}, 1)[sequence])
+        speculator.budget.record_step(0.1, is_decode=True, drafted=drafted)
+        speculator.record(sequence, drafted, drafted)
+    assert drafted == 7
+    assert speculator.budget.has_credit
+
+
+def test_the_budget_recovers_from_one_slow_guess():
+    budget = DraftBudget(0.01)
+    budget.record_step(0.05, is_decode=True, drafted=0)
+    budget.record_guess(0.2, is_catching_up=False)
+    assert not budget.is_worth_guessing(0.8, 1)
+    budget.record_guess(0.02, is_catching_up=True)
+    assert budget.is_worth_guessing(0.8, 1)
 
 
 def with_head(name, folder, agrees):

@@ -29,6 +29,8 @@ class DraftBudget:
         self._earn(-seconds)
         if not is_catching_up:
             self._guess_seconds = _averaged(self._guess_seconds, seconds)
+        else:  # after a pause every try catches up, and one slow guess must not count for ever
+            self._guess_seconds = min(self._guess_seconds, seconds)
 
     def record_accepted(self, tokens: int, streams: int) -> None:
         self._earn(tokens * self._step_seconds / streams)

@@ -84,13 +84,14 @@ class Speculator:
 
     def record(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         history = self._histories[sequence]
+        # The budget pays for a lookup's rows too, so it must also get what they save.
+        self.budget.record_accepted(accepted, self._streams)
         if not history.was_guessed:
             history.lookup.record(drafted, accepted)
             return
         # Guesses after the first wrong one were never judged.
         history.hits = _MEMORY * history.hits + accepted
         history.tries = _MEMORY * history.tries + min(drafted, accepted + 1)
-        self.budget.record_accepted(accepted, self._streams)
 
     def release(self, sequence: Sequence) -> None:
         self._histories.pop(sequence, None)
