@@ -16,6 +16,7 @@ from treadle.models.families import read_layout
 from treadle.models.layout import ModelLayout, WeightSource
 from treadle.models.loading import Loader, load_weights, read_weight
 from treadle.models.planning import format_of, needs_smoothing
+from treadle.resources import release_free_memory
 from treadle.text.loading import open_tokenizer
 from treadle.text.passages import SAMPLE, sample_passages
 
@@ -57,6 +58,7 @@ def load_converted(
     whole = read_layout(folder, checkpoint.names)  # as it is without --max-model-len
     passages = sample_passages(open_tokenizer(config, folder), whole)
     smoothing = measure_smoothing(checkpoint, whole, passages)
+    release_free_memory()  # what the tokenizer and the float32 layers took
     size = sum(_bytes(s, format_of(checkpoint, s, asked)) for s in sources.values() if is_cached(s))
     with cache.writing(key, make_label(config.model, asked), size) as keep:
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from treadle.backend import WeightFormat
+from treadle.checkpoints.checkpoint import row_runs
 
 
 def planes(traits: WeightFormat) -> dict[str, int]:
@@ -27,15 +27,18 @@ def plane_bytes(columns: int, bits: int) -> int:
 
 
 def pack(codes: Tensor, traits: WeightFormat) -> dict[str, Tensor]:
-    packed, (rows, columns) = {}, codes.shape
-    rest = (codes - traits.least).view(torch.uint8)
-    for name, bits in planes(traits).items():
-        length = plane_bytes(columns, bits)
-        fields = functional.pad(rest & (2**bits - 1), (0, length * 8 // bits - columns))
-        packed[name] = rest.new_zeros(rows, length)
-        for index, field in enumerate(torch.split(fields, length, dim=1)):
-            packed[name] |= field << index * bits
-        rest >>= bits
+    (rows, columns), widths = codes.shape, planes(traits)
+    packed = {
+        name: torch.zeros(rows, plane_bytes(columns, bits), dtype=torch.uint8)
+        for name, bits in widths.items()
+    }
+    for run in row_runs(codes.shape):  # or a head would be held four times over
+        rest = (codes[run] - traits.least).view(torch.uint8)
+        for name, bits in widths.items():
+            plane = packed[name][run]
+            for index, field in enumerate(torch.split(rest & (2**bits - 1), plane.shape[1], dim=1)):
+                plane[:, : field.shape[1]] |= field << index * bits
+            rest >>= bits
     return packed
 
 
