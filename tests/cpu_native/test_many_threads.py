@@ -1,14 +1,18 @@
 """How work is cut for far more threads than there are cores, and that the results stay the same."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 
 from tests.support import backends, families, models
-from treadle.backend import Weight
+from treadle.backend import AdaptedLinear, Adapter, Add, Caches, Embed, LowRank, SelectRows, Weight
+from treadle.checkpoints.quantize import quantize
+from treadle.contract.inputs import indexes
 from treadle.models.families import read_layout
-from treadle.runtime.executable import Executable
+from treadle.models.layout import ProgramBuilder
+from treadle.runtime.executable import Executable, lone_batch
 
 MANY = [64, 128]
 QKV, OUTPUT, GATE_UP, DOWN = "q_proj+k_proj+v_proj", "o_proj", "gate_proj+up_proj", "down_proj"
@@ -45,18 +49,16 @@ def end_threads():
     kernels_with.cache_clear()
 
 
-def count_work(layout, threads, *parts, tier=None):
+def count_work(layout, threads, *parts, tier=None, format="sym_int4"):
     """The fork-joins and the tasks of each op that has any, by its name."""
     kernels = kernels_with(threads, tier)
 
     def zeros(rows, columns=None):
         if columns is None:
             return torch.zeros(rows)
-        codes, scales = (
-            torch.zeros(rows, columns, dtype=torch.int8),
-            torch.zeros(rows, columns // 32),
-        )
-        return kernels.weights.load(Weight(format="sym_int4", codes=codes, scales=scales.half()))
+        row = quantize(torch.zeros(1, columns), format).tensors
+        rest = {name: row[name].repeat(rows, 1) for name in ("codes", "scales")}
+        return kernels.weights.load(Weight(format=format, **row | rest))
 
     executable, alike = Executable(kernels, layout, "float16"), cache(zeros)
     weights = {name: alike(*source.shape) for name, source in layout.weights.items()}
@@ -75,6 +77,42 @@ def test_a_layer_decodes_in_five_fork_joins(dense, threads):
         DOWN: (1, 48),
         "lm_head": (1, 10),
     }
+
+
+@pytest.mark.parametrize("threads", MANY)
+def test_a_rotated_weights_few_panels_are_cut_until_every_thread_has_tasks(dense, threads):
+    work = count_work(dense, threads, ([0], 0, [0]), format="rot_int4")
+    wanted = {64: [64, 3 * 48, 280, 6 * 48], 128: [3 * 64, 3 * 48, 280, 11 * 48]}[threads]
+    assert [work[name] for name in (QKV, OUTPUT, GATE_UP, DOWN)] == [(1, n) for n in wanted]
+
+
+@pytest.mark.parametrize("format", ["rot_int4", "rot_int6", "rot_int8"])
+@pytest.mark.parametrize(("rows", "columns"), [(7, 1025), (70, 2100), (128, 1536)])
+def test_a_panels_pieces_give_its_result_to_the_bit(tier, format, rows, columns):
+    """With the bias, adapter and residual that follow them."""
+    op = ProgramBuilder()
+    x, residual = (op(SelectRows(), op(Embed(weight=name))) for name in "xr")
+    op(Add(), op(AdaptedLinear(weight="w", bias="b"), x), residual)
+    weights = {
+        "x": quantize(torch.randn(4, columns), "fp32"),
+        "r": quantize(torch.randn(4, rows), "fp32"),
+        "w": quantize(torch.randn(rows, columns), format),
+    }
+    bias, a, b = torch.randn(rows), torch.randn(2, columns), torch.randn(rows, 2)
+    adapter = Adapter({"w": (LowRank(first_row=0, a=a, b=b, scale=1.0),)})
+
+    def run(threads):
+        kernels = backends.kernels("cpu_native", tier, threads)
+        loaded = {name: kernels.weights.load(weight) for name, weight in weights.items()}
+        step = kernels.compile(op.program(), loaded | {"b": bias}, Caches(groups=()))
+        results = []
+        for owners in ([-1], [0], [0, -1, 0], [-1, 0, 0, 0]):
+            batch = lone_batch(range(len(owners)), 32, 1)
+            batch = replace(batch, adapters=(adapter,), adapter_indexes=indexes(owners))
+            results.append(step(batch).clone())
+        return torch.cat(results)
+
+    assert torch.equal(run(5), run(1))
 
 
 @pytest.mark.parametrize("threads", MANY)

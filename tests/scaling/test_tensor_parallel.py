@@ -8,9 +8,12 @@ import torch
 
 from tests.support import backends, families, models
 from treadle import TreadleError, resources
-from treadle.backend import NumaNode
+from treadle.backend import NumaNode, Setup
+from treadle.checkpoints.quantize import quantize
 from treadle.config import EngineConfig
 from treadle.engine.model import load_model
+from treadle.runtime.kernels import open_kernels
+from treadle.runtime.plugins import load_plugin
 from treadle_api.flags.reading import understand_mapping
 from treadle_cpu_native import _native
 
@@ -46,6 +49,20 @@ def test_the_logits_are_the_same_to_the_bit(describe, family, format):
         held = model.kernels.weights.runtime.node_bytes()
         assert len(held) == size
         assert all(held[:2])
+
+
+@pytest.mark.parametrize("rows", [32, 96, 192])
+def test_nodes_with_fewer_panels_than_threads_cut_them_and_agree(rows):
+    weight, x = quantize(torch.randn(rows, 2048), "rot_int4"), torch.randn(2, 2048)
+    plugin, core = load_plugin("cpu_native"), frozenset(os.sched_getaffinity(0))
+
+    def multiply(*cores):
+        nodes = tuple(NumaNode(cores=(core,) * count, number=0) for count in cores)
+        setup = Setup(device=plugin.probe.devices[0], threads=sum(cores), nodes=nodes)
+        kernels = open_kernels(plugin, setup)
+        return kernels.matmul(x, kernels.weights.load(weight))
+
+    assert torch.equal(multiply(2, 1, 4), multiply(1))
 
 
 def test_each_node_holds_its_share_of_a_weight_in_memory_that_is_bound_to_it():

@@ -26,6 +26,11 @@ struct MatmulKernel {
   // it.
   void (*prepare_rotated)(const float* x, const float* column_scales, int columns, void* tile,
                           int token) = nullptr;
+  // They also have `multiply` in two steps, so that threads can share a panel. The first leaves in
+  // `out` the int32 sums of some of its blocks, and the second turns their totals into floats.
+  void (*sum_blocks)(const Panel&, int first, int count, const void* prepared, int tokens,
+                     float* out) = nullptr;
+  void (*scale_sums)(const Panel&, const void* prepared, int tokens, float* sums) = nullptr;
 };
 
 // By format. A tier that builds on another leaves empty the ones that it does no better.

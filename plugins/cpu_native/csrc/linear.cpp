@@ -18,6 +18,16 @@ bool gates_apart(const Runtime& runtime, const PackedWeight& weight, int tokens)
          !weight.memory().has_short_runs(runtime.pool);
 }
 
+// Where that leaves threads with no panel, a rotated weight's are cut along their columns. Other
+// formats add floats along a row, so a cut would change their results.
+int pieces_of(const Runtime& runtime, const PackedWeight& weight, int tokens) {
+  constexpr int kFewestColumns = 512;
+  const int threads = runtime.pool.threads();
+  if (tokens > kFewTokens || weight.panels() >= threads || !weight.column_scales()) return 1;
+  return std::max(
+      1, std::min(weight.columns / kFewestColumns, divide_up(4 * threads, weight.panels())));
+}
+
 class Linear {
  public:
   Linear(Runtime& runtime, const Matrix& x, const PackedWeight& weight, const AfterMatmul& after,
@@ -27,8 +37,13 @@ class Linear {
         weight_(weight),
         after_(after),
         out_(out),
-        prepared_(runtime, weight, x.rows) {
-    prepared_.place(runtime.scratch.reserve<char>(prepared_.bytes()));
+        prepared_(runtime, weight, x.rows),
+        pieces_(after.gate ? 1 : pieces_of(runtime, weight, x.rows)) {
+    const size_t floats = pieces_ > 1 ? weight.panels() * floats_of_pieces() : 0;
+    const auto [rows, sums] =
+        runtime.scratch.reserve_parts({prepared_.bytes(), floats * sizeof(float)});
+    prepared_.place(rows);
+    piece_sums_ = reinterpret_cast<float*>(sums);
   }
 
   void run() const {
@@ -43,6 +58,7 @@ class Linear {
         prepared_.prepare(weight_, token, task % runs, x_.row(token));
       }
     });
+    if (pieces_ > 1) return multiply_in_pieces();
 
     const int panels = divide_up(out_.columns, kPanelRows), threads = runtime_.pool.threads();
     // With many threads and few panels, tokens are cut finer so that there are tasks to steal, and
@@ -59,6 +75,22 @@ class Linear {
   }
 
  private:
+  size_t floats_of_pieces() const { return size_t(pieces_) * x_.rows * kPanelRows; }
+
+  // The task that finishes a panel's last piece joins them all, which saves a fork-join.
+  void multiply_in_pieces() const {
+    struct alignas(kCacheLine) Count : std::atomic<int> {};
+    std::vector<Count> finished(weight_.panels());
+    weight_.memory().for_each_piece(runtime_.pool, pieces_, [&](int piece, int panel) {
+      float* sums = piece_sums_ + panel * floats_of_pieces();
+      prepared_.multiply_piece(weight_, panel, piece, pieces_, x_.rows, sums);
+      if (++finished[panel] < pieces_) return;
+      prepared_.join_pieces(weight_, panel, after_.bias, pieces_, x_.rows, sums);
+      if (after_.adapters) after_.adapters->expand(panel, 0, x_.rows, sums);
+      finish(panel, 0, x_.rows, sums);
+    });
+  }
+
   void sum(int panel, int first, int tokens, float* sums, const ResultRows* results) const {
     if (after_.adapters) after_.adapters->prefetch(panel);
     prepared_.multiply(weight_, panel, after_.bias, first, tokens, sums, results);
@@ -67,7 +99,7 @@ class Linear {
 
   void multiply(int panel, int first, int tokens) const {
     alignas(kCacheLine) float sums[kMostTokens * kPanelRows], ups[kMostTokens * kPanelRows];
-    const int column = panel * kPanelRows, count = std::min(kPanelRows, out_.columns - column);
+    const int column = panel * kPanelRows;
     const Matrix& added = after_.residual;
     const ResultRows results{
         {out_.row(first) + column, added.data ? added.row(first) + column : nullptr},
@@ -77,6 +109,12 @@ class Linear {
       sum(panel + weight_.panels() / 2, first, tokens, ups, &results);
       runtime_.kernels.activate(*after_.gate, sums, ups, tokens * kPanelRows, sums);
     }
+    finish(panel, first, tokens, sums);
+  }
+
+  void finish(int panel, int first, int tokens, float* sums) const {
+    const int column = panel * kPanelRows, count = std::min(kPanelRows, out_.columns - column);
+    const Matrix& added = after_.residual;
     for (int t = 0; added.data && t < tokens; t++) {
       const float* residual = added.row(first + t) + column;
       for (int i = 0; i < count; i++) sums[t * kPanelRows + i] += residual[i];
@@ -93,6 +131,8 @@ class Linear {
   const AfterMatmul& after_;
   const Matrix& out_;
   PreparedRows prepared_;
+  const int pieces_;
+  float* piece_sums_;  // [panel][piece][token][kPanelRows]
 };
 
 }  // namespace
@@ -116,6 +156,11 @@ void linear(Runtime& runtime, const Matrix& x, const PackedWeight& weight, const
     return activate(runtime, *after.gate, true, both, out);
   }
   Linear(runtime, x, weight, after, out).run();
+}
+
+void expect_linear(Runtime& runtime, const PackedWeight& weight, bool gated, int tokens) {
+  const bool paired = gated && !gates_apart(runtime, weight, tokens);
+  weight.memory().expect(runtime.pool, paired, paired ? 1 : pieces_of(runtime, weight, tokens));
 }
 
 }  // namespace treadle

@@ -18,4 +18,7 @@ struct AfterMatmul {
 
 void linear(Runtime&, const Matrix& x, const PackedWeight&, const AfterMatmul&, const Matrix& out);
 
+// Tells the threads what they will read first in that matmul.
+void expect_linear(Runtime&, const PackedWeight&, bool gated, int tokens);
+
 }  // namespace treadle

@@ -18,11 +18,11 @@ Panels::Panels(const ThreadPool& pool, std::span<Arena> arenas, int count, size_
   shares_ = std::make_shared<const Shares>(std::move(shares));
 }
 
-void Panels::expect(ThreadPool& pool, bool paired) const {
+void Panels::expect(ThreadPool& pool, bool paired, int pieces) const {
   // A weight may be multiplied by another runtime than the one that packed it.
   for (int node = 0; node < std::min<int>(pool.nodes(), shares_->nodes.size()); node++) {
     const int panels = (paired ? 1 : halves()) * pool.share_of(node, count_ / halves()).size;
-    pool.expect(node, shares_->nodes[node].get(), panel_bytes_, panels);
+    pool.expect(node, shares_->nodes[node].get(), panel_bytes_ / pieces, panels * pieces);
   }
 }
 

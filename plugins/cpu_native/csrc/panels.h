@@ -34,8 +34,19 @@ class Panels {
                      [&](int part, int index) { body(part / parts, part % parts * half + index); });
   }
 
+  // Calls body(piece, panel) likewise, but in the order in which a panel's pieces lie in memory.
+  template <class Body>
+  void for_each_piece(ThreadPool& pool, int pieces, const Body& body) const {
+    const int half = count_ / halves();
+    pool.run_by_node(pieces * halves(), half, [&](int part, int index) {
+      const auto [begin, size] = pool.share_with(index, half);
+      const int place = part * size + index - begin, own = place / pieces;
+      body(place % pieces, own / size * half + begin + own % size);
+    });
+  }
+
   // Tells the pool that they are about to be walked so.
-  void expect(ThreadPool&, bool paired) const;
+  void expect(ThreadPool&, bool paired, int pieces) const;
 
  private:
   struct Shares {

@@ -1,5 +1,7 @@
 #include "prepared_rows.h"
 
+#include <cstring>
+
 namespace treadle {
 
 PreparedRows::PreparedRows(const Runtime& runtime, const PackedWeight& like, int rows)
@@ -46,16 +48,20 @@ void PreparedRows::copy_rotated(int row, const PreparedRows& source, int source_
   }
 }
 
-void PreparedRows::multiply(const PackedWeight& weight, int panel, std::span<const float> bias,
-                            int first, int rows, float* sums, const ResultRows* results) const {
-  const int column = panel * kPanelRows, count = std::min(kPanelRows, weight.rows - column);
-  const float* scales = weight.row_scales() ? weight.row_scales() + column : nullptr;
-  for (int i = 0; scales && i < 2; i++) __builtin_prefetch(scales + i * kPanelRows / 2);
+Panel PreparedRows::panel_of(const PackedWeight& weight, int panel,
+                             const ResultRows* results) const {
   Tuning tuning = runtime_.tuning;
   // Two streams start a whole window ahead, which in a short run is another thread's to read.
   if (weight.memory().has_short_runs(runtime_.pool)) tuning.streaming = Streaming::kOneStream;
-  kernel_.multiply({weight.panel(panel), weight.blocks, tuning, weight.patterns(), results},
-                   data_ + first * row_bytes_, rows, sums);
+  return {weight.panel(panel), weight.blocks, tuning, weight.patterns(), results};
+}
+
+void PreparedRows::multiply(const PackedWeight& weight, int panel, std::span<const float> bias,
+                            int first, int rows, float* sums, const ResultRows* results) const {
+  const float* scales = weight.row_scales();
+  for (int i = 0; scales && i < 2; i++)
+    __builtin_prefetch(scales + (2 * panel + i) * kPanelRows / 2);
+  kernel_.multiply(panel_of(weight, panel, results), data_ + first * row_bytes_, rows, sums);
   for (int run = 0; outliers_ && run < runs_; run++) {
     const auto* blocks = reinterpret_cast<Int8Block*>(weight.panel(panel)) + run * kRunGroups;
     for (int t = 0; t < rows; t++) {
@@ -63,6 +69,35 @@ void PreparedRows::multiply(const PackedWeight& weight, int panel, std::span<con
       if (taken.count) runtime_.kernels.add_outliers(blocks, taken, sums + t * kPanelRows);
     }
   }
+  scale(weight, panel, bias, rows, sums);
+}
+
+void PreparedRows::multiply_piece(const PackedWeight& weight, int panel, int piece, int pieces,
+                                  int rows, float* sums) const {
+  const int first = weight.blocks * piece / pieces, end = weight.blocks * (piece + 1) / pieces;
+  kernel_.sum_blocks(panel_of(weight, panel), first, end - first, data_, rows,
+                     sums + piece * rows * kPanelRows);
+}
+
+void PreparedRows::join_pieces(const PackedWeight& weight, int panel, std::span<const float> bias,
+                               int pieces, int rows, float* sums) const {
+  const int count = rows * kPanelRows;
+  for (int i = 0; i < count; i += kPanelRows) {
+    uint32_t totals[kPanelRows]{}, added[kPanelRows];
+    for (int piece = 0; piece < pieces; piece++) {
+      std::memcpy(added, sums + piece * count + i, sizeof added);
+      for (int row = 0; row < kPanelRows; row++) totals[row] += added[row];
+    }
+    std::memcpy(sums + i, totals, sizeof totals);
+  }
+  kernel_.scale_sums(panel_of(weight, panel), data_, rows, sums);
+  scale(weight, panel, bias, rows, sums);
+}
+
+void PreparedRows::scale(const PackedWeight& weight, int panel, std::span<const float> bias,
+                         int rows, float* sums) const {
+  const int column = panel * kPanelRows, count = std::min(kPanelRows, weight.rows - column);
+  const float* scales = weight.row_scales() ? weight.row_scales() + column : nullptr;
   if (bias.empty()) {
     if (scales) runtime_.kernels.scale_panel(scales, nullptr, rows, sums);
     return;

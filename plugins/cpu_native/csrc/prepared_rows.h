@@ -31,7 +31,18 @@ class PreparedRows {
   void multiply(const PackedWeight&, int panel, std::span<const float> bias, int first, int rows,
                 float* sums, const ResultRows* = nullptr) const;
 
+  // For a rotated format, `multiply` of all the rows in two steps. A panel is cut into pieces along
+  // its columns, whose sums are integers, so that their total does not depend on the cuts. `sums`
+  // is [pieces][rows][kPanelRows], and the result takes the place of the first piece's.
+  void multiply_piece(const PackedWeight&, int panel, int piece, int pieces, int rows,
+                      float* sums) const;
+  void join_pieces(const PackedWeight&, int panel, std::span<const float> bias, int pieces,
+                   int rows, float* sums) const;
+
  private:
+  Panel panel_of(const PackedWeight&, int panel, const ResultRows* = nullptr) const;
+  void scale(const PackedWeight&, int panel, std::span<const float> bias, int rows,
+             float* sums) const;
   char* tile_of(int row) const { return data_ + (row - row % tile_rows()) * row_bytes_; }
 
   const Runtime& runtime_;

@@ -42,8 +42,8 @@ void Step::append(const std::vector<Value>& values, Op op) {
   ops_.push_back({std::move(op)});
 }
 
-void Step::multiplies(const Panels& panels, bool paired) {
-  ops_[last_matmul_].announce_next = [=](const Frame& f) { panels.expect(f.runtime.pool, paired); };
+void Step::multiplies(Op expect) {
+  ops_[last_matmul_].announce_next = std::move(expect);
   last_matmul_ = size() - 1;
 }
 

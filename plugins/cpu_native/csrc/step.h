@@ -58,8 +58,9 @@ class Step {
   void append(const std::vector<Value>& values, Op op);
   // Says how to count the last op's work. Only a profile calls it, after the op has run.
   void meter(Meter meter) { ops_.back().meter = std::move(meter); }
-  // Says that the last op multiplies these, so that they are prefetched as the matmul before ends.
-  void multiplies(const Panels&, bool paired);
+  // Says that the last op is a matmul. `expect` runs ahead of the one before it, so that its weight
+  // is prefetched as that one ends.
+  void multiplies(Op expect);
 
   int size() const { return ops_.size(); }
   // If there is a `profile`, it gains an item for each op.

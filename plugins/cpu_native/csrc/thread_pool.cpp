@@ -92,6 +92,12 @@ ThreadPool::Range ThreadPool::share_of(int node, int count) const {
   return {begin, int(cut(count, own.first_thread + own.threads, threads())) - begin};
 }
 
+ThreadPool::Range ThreadPool::share_with(int index, int count) const {
+  for (int node = 0;; node++) {
+    if (const Range share = share_of(node, count); index < share.begin + share.size) return share;
+  }
+}
+
 void ThreadPool::expect(int node, const char* data, size_t panel_bytes, int panels) {
   nodes_[node].next_data.store(uintptr_t(data), std::memory_order_relaxed);
   nodes_[node].next_panel_bytes.store(panel_bytes, std::memory_order_relaxed);

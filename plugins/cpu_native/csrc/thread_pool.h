@@ -51,6 +51,8 @@ class ThreadPool {
   const std::vector<int>& worker_ids() const { return worker_ids_; }
   // The part of `count` things that falls to a node, in proportion to its threads.
   Range share_of(int node, int count) const;
+  // The part that has this index.
+  Range share_with(int index, int count) const;
 
   // Threads spin for this long after a session, so that the next need not wake them.
   void linger(std::chrono::nanoseconds time) { linger_ = time.count(); }

@@ -88,7 +88,8 @@ struct RotatedTile {
 
 // From a panel's integer sums to floats, in place. The rows' scales are the caller's to apply.
 template <class S, class Block, int TileTokens>
-TREADLE_INLINE void scale_sums(const Panel& panel, const RotatedLine* x, int tokens, float* out) {
+void scale_sums(const Panel& panel, const void* prepared, int tokens, float* out) {
+  const auto* x = static_cast<const RotatedLine*>(prepared);
   for (int t = 0; t < tokens; t++) {
     const int within = t % TileTokens;
     const auto [scale, start] = x[size_t(t - within) * (panel.blocks + 1) + within].summary;
@@ -110,12 +111,13 @@ struct GroupOf {
 
 // Where several tiles of tokens meet them, short codes are unpacked once.
 template <class S, class Block, class Tile>
-void multiply_rotated(const Panel& panel, const void* prepared, int tokens, float* out) {
+void sum_blocks(const Panel& panel, int first_block, int block_count, const void* prepared,
+                int tokens, float* out) {
   constexpr int kChunk = 512 / Block::kColumns;
-  const auto* blocks = static_cast<const Block*>(panel.data);
+  const auto* blocks = static_cast<const Block*>(panel.data) + first_block;
   Panel groups = panel;
-  groups.blocks *= Block::kGroups;
-  const auto* lines = static_cast<const RotatedLine*>(prepared);
+  groups.data = blocks, groups.blocks = block_count * Block::kGroups;
+  const auto* lines = static_cast<const RotatedLine*>(prepared) + first_block * Tile::kTokens;
   const int passes = (tokens * (kPanelRows / S::kLanes) + S::kIntSums - 1) / S::kIntSums;
   __builtin_memset(out, 0, tokens * kPanelRows * sizeof(float));
   for_each_chunk<kChunk * Block::kGroups, GroupOf<Block>>(
@@ -135,13 +137,23 @@ void multiply_rotated(const Panel& panel, const void* prepared, int tokens, floa
         }
         for_each_token_tile<Tile>(chunk, count, x, panel.blocks + 1, tokens, out, prefetcher);
       });
-  scale_sums<S, Block, Tile::kTokens>(panel, lines, tokens, out);
+}
+
+template <class S, class Block, class Tile>
+void multiply_rotated(const Panel& panel, const void* prepared, int tokens, float* out) {
+  sum_blocks<S, Block, Tile>(panel, 0, panel.blocks, prepared, tokens, out);
+  scale_sums<S, Block, Tile::kTokens>(panel, prepared, tokens, out);
 }
 
 template <class S, class Block, class Tile = RotatedTile<S>>
 constexpr MatmulKernel rotated_matmul() {
-  return {Tile::kTokens, kGroupSize, nullptr, multiply_rotated<S, Block, Tile>,
-          rotate_activations<S, Tile::kTokens>};
+  return {Tile::kTokens,
+          kGroupSize,
+          nullptr,
+          multiply_rotated<S, Block, Tile>,
+          rotate_activations<S, Tile::kTokens>,
+          sum_blocks<S, Block, Tile>,
+          scale_sums<S, Block, Tile::kTokens>};
 }
 
 }  // namespace

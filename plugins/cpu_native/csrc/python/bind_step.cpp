@@ -61,7 +61,9 @@ void append_linear(Step& step, Value x, const PackedWeight& weight, const Floats
     }
     linear(f.runtime, f[x], weight, after, f[out]);
   });
-  step.multiplies(weight.memory(), gate.has_value());
+  step.multiplies([=](const Frame& f) {
+    expect_linear(f.runtime, weight, gate.has_value(), f.rows(x.selected));
+  });
   step.meter([=](const Frame& f) { return matmul_work(weight, f[x].rows); });
 }
 
