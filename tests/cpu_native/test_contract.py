@@ -2,7 +2,9 @@ import re
 
 import pytest
 
+from treadle.config import FORMATS
 from treadle.contract import checks
+from treadle.contract.self_test import self_test
 from treadle_cpu_native import _native
 
 EMULATED = not any(needs for _, needs in _native.tiers()) and len(_native.tiers()) > 1
@@ -28,3 +30,9 @@ CHECKS = [check for check in checks("cpu_native") if not EMULATED or worth_emula
 @pytest.mark.parametrize("check", CHECKS, ids=str)
 def test_every_tier_keeps_the_contract(check):
     check.run()
+
+
+@pytest.mark.parametrize("format", [f for f in FORMATS if not EMULATED or f == "rot_int4"])
+def test_no_tier_is_passed_over_at_the_start_for_a_formats_own_rounding(native, format):
+    """The int8 cache adds the most error to it."""
+    self_test(native, "auto", [format], "int8", frozenset())

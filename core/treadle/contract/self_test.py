@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence, Set
 from functools import partial
 
-from treadle.backend import Op, Setup
+from treadle.backend import ALL_FORMATS, Op, Setup
 from treadle.config import EngineConfig
 from treadle.contract import attention, later_ops, matmul, sampler, step
 from treadle.contract.assertions import explain, one_torch_thread
@@ -74,6 +74,8 @@ def self_test(
     kernels: Kernels, dtype: str, formats: Sequence[str], cache_dtype: str, ops: Set[type[Op]]
 ) -> None:
     format = formats[0]
+    # In the usual model's short rows, one scale for a token leaves an int8 cache no room to err.
+    model = "wide" if ALL_FORMATS[format].is_rotated else usual_model(format)
     tests: dict[str, Callable[[], None]] = {
         **{
             f"matmul in {each}": partial(matmul.one_token_and_many, kernels, each, dtype)
@@ -84,9 +86,7 @@ def self_test(
         "capped attention": lambda: attention.soft_cap(kernels, cache_dtype, dtype),
         "sampler": lambda: sampler.every_setting(kernels, vocabulary=101, repeats=1),
         "small ops": lambda: against_the_formula(kernels, format, cache_dtype, dtype),
-        "step": lambda: step.against_the_reference(
-            kernels, usual_model(format), format, cache_dtype, dtype
-        ),
+        "step": lambda: step.against_the_reference(kernels, model, format, cache_dtype, dtype),
         **{
             case.name: partial(case.body, Trial(kernels, format, cache_dtype, dtype))
             for case in later_ops.CASES
