@@ -1,5 +1,6 @@
 """Converted weights are kept on disk, and whatever happens to them, the answer is the same."""
 
+import json
 import os
 import resource
 import shutil
@@ -31,9 +32,10 @@ def start(caplog):
     """Loads a model. Returns whether it was converted, and a digest of its weights."""
     caplog.set_level("INFO", "treadle")
 
-    def run(folder, format="rot_int4", loader=None):
+    def run(folder, format="rot_int4", loader=None, **settings):
         caplog.clear()
-        checkpoint, config = open_checkpoint(folder), EngineConfig(model="", load_in_low_bit=format)
+        checkpoint = open_checkpoint(folder)
+        config = EngineConfig(model="", load_in_low_bit=format, **settings)
         layout = read_layout(folder, checkpoint.names)
         weights = load_converted(config, folder, checkpoint, layout, loader or CanonicalWeights())
         values = (w if torch.is_tensor(w) else w.dequantize() for w in weights.values())
@@ -77,6 +79,34 @@ def test_other_weights_or_settings_are_converted_anew(start, original, tmp_path)
     config.write_text(config.read_text().replace('"silu"', '"relu"'))
     seen.add(start(folder)[1])
     assert len(seen) == 3
+
+
+def test_a_tokenizer_from_elsewhere_counts_by_its_contents(start, original, tmp_path):
+    other = shutil.copytree(original, tmp_path / "other")
+    _, before = start(original, tokenizer=str(other))
+    assert start(original, tokenizer=str(other)) == (False, before)
+    contents = json.loads((other / "tokenizer.json").read_text())
+    contents["normalizer"] = {"type": "Lowercase"}
+    (other / "tokenizer.json").write_text(json.dumps(contents))
+    is_converted, after = start(original, tokenizer=str(other))
+    assert is_converted
+    assert after != before
+
+
+def test_two_starts_at_once_keep_to_the_limit(start, original, cache, monkeypatch):
+    start(original, "rot_int8")
+    (entry,) = cache.iterdir()
+    monkeypatch.setenv(LIMIT, str(limit := int(1.3 * entry.stat().st_size)))
+    entry.unlink()
+
+    class Overtaken(CanonicalWeights):
+        def load(self, weight):
+            if not entry.exists():
+                start(original, "rot_int8")
+            return super().load(weight)
+
+    start(original, loader=Overtaken())
+    assert 0 < sum(path.stat().st_size for path in cache.iterdir()) <= limit
 
 
 def test_the_entries_used_longest_ago_make_room(start, original, cache, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from treadle.checkpoints.saved.conversions import make_label
 from treadle.config import EngineConfig
 from treadle.engine.smoothing import measure_smoothing
 from treadle.models.families import read_layout
+from treadle.models.finding import find_small_files
 from treadle.models.layout import ModelLayout, WeightSource
 from treadle.models.loading import Loader, load_weights, read_weight
 from treadle.models.planning import format_of, needs_smoothing
@@ -76,14 +77,15 @@ def weights_key(
 ) -> str:
     """A digest of all that the converted weights depend on. Large files count by their status."""
     facts: list[object] = [version("treadle"), SAMPLE, config.load_in_low_bit, layout.weights]
-    facts.append(None if config.tokenizer == config.model else config.tokenizer)
+    facts.append(tokenizer := None if config.tokenizer == config.model else config.tokenizer)
     parts = (name for source in layout.weights.values() for name in source.parts)
     for path in sorted({checkpoint.stored(name).file for name in parts}):
         status = path.stat()
         # A copy can keep a file's size and its time of modification, but not its ctime.
         facts += [path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     digest = hashlib.sha256(repr(facts).encode())
-    for path in sorted(folder.iterdir()):
+    folders = [folder, find_small_files(tokenizer, config)] if tokenizer else [folder]
+    for path in (path for each in folders for path in sorted(each.iterdir())):
         if path.suffix in _SMALL_FILES and path.is_file():
             digest.update(path.read_bytes())
     return digest.hexdigest()[:32]

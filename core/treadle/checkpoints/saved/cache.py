@@ -109,11 +109,15 @@ class WeightCache:
             with or_give_up():
                 if file:
                     finish(file, self.path(key))
+                    self._evict(self.limit)  # another start may have counted on the same room
         finally:
             discard(file)
 
-    def _make_room(self, key: str, size: int) -> bool:
+    def _evict(self, room: int) -> None:
         """Deletes the entries that were used longest ago."""
+        evict_oldest(self.folder, lambda name: name.endswith(SUFFIX), room)
+
+    def _make_room(self, key: str, size: int) -> bool:
         if size > self.limit:
             if self.limit:
                 _log.warning(
@@ -123,7 +127,7 @@ class WeightCache:
             return False
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         self.path(key).unlink(missing_ok=True)
-        evict_oldest(self.folder, lambda name: name.endswith(SUFFIX), self.limit - size)
+        self._evict(self.limit - size)
         if shutil.disk_usage(self.folder).free < 2 * size:
             raise OSError(None, "they would take over half of the free space")
         return True
