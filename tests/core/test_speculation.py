@@ -69,6 +69,16 @@ def test_the_length_of_a_draft_can_be_capped(qwen):
     assert engine.stats.drafts < engine.stats.draft_tokens <= 2 * engine.stats.drafts
 
 
+def test_a_draft_models_cache_is_no_larger_than_the_served_model_can_use(qwen):
+    config = EngineConfig(model="", max_model_len=128, max_num_seqs=2)
+    model, job = load_model(config, qwen), job_of(models.random_tokens(9), max_tokens=119)
+    wanted, engine = alone(model, job), drafting(model, qwen)
+    draft = engine.speculator.guesser._model
+    assert (draft.limits.max_model_len, draft.blocks) == (128, model.blocks)
+    assert run(engine, [job]) == [wanted]
+    assert engine.stats.accepted_tokens > 40
+
+
 def test_nothing_drafts_where_a_compiling_device_leaves_the_model_to_the_interpreter(qwen):
     model = model_of(qwen)
     assert start(model).speculator
@@ -103,6 +113,9 @@ def test_another_vocabulary_is_refused_by_name_but_stops_no_old_command_line(
         ("--speculative-method draft --speculative-model d", ("draft", "d", None), None),
         ('--speculative-config {"model":"d","num_speculative_tokens":3}', ("auto", "d", 3), None),
         ("-sc.method draft_model -sc.model d", ("auto", "d", None), None),
+        ("-sc.method draft -sc.model d", ("auto", "d", None), None),
+        ("-sc.method draft_model", ("auto", None, None), "no model is named"),
+        ("-sc.model d -sc.revision old", ("auto", "d", None), "revision has no effect"),
         ("--speculative-model d --num-speculative-tokens 5", ("auto", "d", 5), None),
         ("--speculative-model [ngram]", ("ngram", None, None), None),
         ('--speculative-config {"method":"qwen3_next_mtp"}', ("auto", None, None), None),

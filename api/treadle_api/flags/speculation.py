@@ -15,7 +15,9 @@ _KEYS = {
     "spec-tokens": "num_speculative_tokens",
     "num-speculative-tokens": "num_speculative_tokens",
 }
+_DRAFT_METHODS = ("draft_model", "draft")  # vLLM's name, and that of --speculative-method
 _MOST_TOKENS = 1000
+_WHAT_COUNTS = f"only method, model and a num_speculative_tokens from 1 to {_MOST_TOKENS} do"
 
 
 def speculation_flags() -> Iterator[Flag]:
@@ -37,8 +39,10 @@ def translate_speculation(given: dict[str, Any]) -> Iterator[str]:
     model = given.pop("speculative_model", model)
     if method == "ngram" or model in ("ngram", "[ngram]"):
         given.setdefault("speculative_method", "ngram")
-    elif model and method in (None, "draft_model"):
+    elif model and method in (None, *_DRAFT_METHODS):
         given["speculative_model"] = str(model)
+    elif method in _DRAFT_METHODS:
+        yield f"The speculative method {method!r} has no effect: no model is named. Give one"
     elif method and not str(method).endswith("mtp"):  # auto takes a prediction head anyway
         yield f"The speculative method {method!r:.40} has no effect: use ngram, draft_model or mtp"
     if "speculative_model" in given and given.get("speculative_method") in ("ngram", "mtp", "off"):
@@ -48,4 +52,4 @@ def translate_speculation(given: dict[str, Any]) -> Iterator[str]:
         given["num_speculative_tokens"] = count
         del wishes["num_speculative_tokens"]
     for key in wishes:
-        yield f"--{_CONFIG}.{key:.40} has no effect: drafts adapt to what is accepted"
+        yield f"--{_CONFIG}.{key:.40} has no effect: {_WHAT_COUNTS}"

@@ -1,6 +1,7 @@
 """Puts a model on a backend, with its weights, cache and step, and tries it before any request."""
 
 import logging
+import math
 import time
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -203,9 +204,16 @@ def _with_prediction_head(config: EngineConfig, folder: Path) -> _Source | None:
 
 
 def load_beside(model: Model, config: EngineConfig, folder: Path) -> Model:
-    """Another model on the same open backend, in the memory that the first one leaves."""
+    """Another model on the same open backend, in the memory that the first one leaves.
+
+    It reads the same sequences, so its context is no longer, and its cache holds about as many.
+    """
     source, device = _Source(config, folder), replace(model.device, memory=model.spare_memory)
     require_generation(source.layout.pooling, "A draft")
+    context = min(source.layout.context, model.limits.max_model_len)
+    source.layout = replace(source.layout, context=context)
+    sequences = math.ceil(model.blocks * model.cache_shape.block_size / context)
+    config = replace(config, max_num_seqs=max(1, min(config.max_num_seqs, sequences)))
     for format in source.formats:
         if loaded_format(format, device) not in device.formats:
             raise TreadleError(

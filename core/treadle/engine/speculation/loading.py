@@ -61,7 +61,7 @@ def _load_draft(model: Model, config: EngineConfig, own: EngineConfig) -> Model:
             f"The draft model {own.model} has another vocabulary than the model that is served. "
             "Give --speculative-model a smaller model of the same family."
         )
-    _log.info("Speculation: the draft model %s", own.model)
+    _log.info("Speculation: the draft model %s, whose own weights and cache follow", own.model)
     # With more streams than these, a step has no rows to spare for drafts.
     draft = load_beside(model, replace(own, max_num_seqs=MOST_ROWS // 2), folder)
     warm_up(draft)
