@@ -11,7 +11,7 @@ namespace {
 
 using RotatedBytes = RotatedBlock<8>;
 
-// Every format's codes are multiplied as bytes with a bias of 128, so six bits are shifted up.
+// Codes are multiplied as bytes with a bias of 128, which NEON counts on. So six bits are shifted.
 template <class Block>
 constexpr int kCodeShift = Block::kBits == 6 ? 2 : 0;
 
