@@ -52,7 +52,8 @@ def _quality(base: EngineConfig, rows: list[str]) -> _Figures:
 
 
 def _speed(base: EngineConfig, rows: list[str]) -> _Figures:
-    for row in (row for row in rows if row not in COMPARISONS):
+    # Calibration changes only the codes, so those rows have the plain format's speed.
+    for row in (row for row in rows if row not in (*COMPARISONS, *CALIBRATED)):
         config = _config(base, row)
         flags = ["--load-in-low-bit", config.load_in_low_bit, "--threads", str(config.threads)]
         command = treadle_command(config.model, [*flags, "--speculative-method", "off"])
