@@ -14,6 +14,7 @@ COMPARISONS = {
     "kv_bfloat16": "`fp32` weights, `--kv-cache-dtype bfloat16`",
     "kv_int16": "`fp32` weights, `--kv-cache-dtype int16`",
     "kv_int8": "`fp32` weights, `--kv-cache-dtype int8`",
+    "kv_rot_int8": "`fp32` weights, `--kv-cache-dtype rot_int8`",
     "Q8_0": "GGUF's Q8_0, dequantized, in transformers",
     "Q4_0": "GGUF's Q4_0, dequantized, in transformers",
 }

@@ -23,7 +23,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "task": ("auto", "generate", "embed", "score", "pooling"),
     "load_format": ("auto", "safetensors", "pt", "gguf"),
     "dtype": ("auto", "float16", "bfloat16", "float32"),
-    "kv_cache_dtype": ("auto", *CACHE_DTYPES),
+    "kv_cache_dtype": ("auto", *CACHE_DTYPES, "rot_int8"),
     "speculative_method": ("auto", "ngram", "draft", "mtp", "off"),
 }
 # ipex-llm's and vLLM's other names for the same things.

@@ -76,7 +76,7 @@ def test_the_cache_follows_dtype_or_is_wider_unless_it_was_named():
         cache_dtype(kv_cache_dtype="bfloat16")
 
 
-def test_only_rotated_weights_and_those_with_units_take_the_int16_cache_unasked():
+def test_only_rotated_weights_and_those_with_units_take_an_integer_cache_unasked():
     def cache_dtype(format, offered=("float16", "float32", "int16"), **settings):
         backend = Offering()
         device = replace(backend.probe.devices[0], formats=(format,), cache_dtypes=offered)
@@ -87,6 +87,9 @@ def test_only_rotated_weights_and_those_with_units_take_the_int16_cache_unasked(
     assert (cache_dtype("rot_int4"), cache_dtype("sym_int4")) == ("int16", "float16")
     assert (cache_dtype("q4_k"), cache_dtype("iq4_xs")) == ("int16", "int16")
     assert cache_dtype("rot_int4", offered=("float16",)) == "float16"
+    every = ("float16", "int16", "rot_int8")
+    taken = [cache_dtype(format, every) for format in ("rot_int4", "rot_int8", "q4_k", "sym_int4")]
+    assert taken == ["rot_int8", "int16", "int16", "float16"]
     assert cache_dtype("rot_int8", dtype="float32") == "float32"
     assert cache_dtype("rot_int8", kv_cache_dtype="float16") == "float16"
 

@@ -21,5 +21,12 @@ def native(tier):
 
 
 @pytest.fixture
+def with_byte_dots(native, tier):
+    if "rot_int8" not in backends.device("cpu_native", tier).cache_dtypes:
+        pytest.skip("this tier has no rot_int8 cache")
+    return native
+
+
+@pytest.fixture
 def reference():
     return backends.kernels("reference")

@@ -21,6 +21,8 @@ def worth_emulating(check):
         return not re.search(r"dtype=(auto|b?float16)", check.name)  # cpu_native ignores it
     if "decoder=" in check.name:
         return bool(re.search(r"invariance .*(=even, format=sym_int4|q4_k)", check.name))
+    if "cache_dtype=rot_int8" in check.name:
+        return tier in ("avx512", "avx_vnni")
     return tier in WHOLE_TIERS
 
 
@@ -36,3 +38,8 @@ def test_every_tier_keeps_the_contract(check):
 def test_no_tier_is_passed_over_at_the_start_for_a_formats_own_rounding(native, format):
     """The int8 cache adds the most error to it."""
     self_test(native, "auto", [format], "int8", frozenset())
+
+
+@pytest.mark.parametrize("format", [f for f in FORMATS if not EMULATED or f == "rot_int4"])
+def test_no_tier_is_passed_over_at_the_start_for_the_rotated_cache(with_byte_dots, format):
+    self_test(with_byte_dots, "auto", [format], "rot_int8", frozenset())

@@ -23,6 +23,8 @@
 #include <simde/x86/avx512/insert.h>
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/maddubs.h>
+#include <simde/x86/avx512/packs.h>
+#include <simde/x86/avx512/packus.h>
 #include <simde/x86/avx512/permutex2var.h>
 #include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/avx512/store.h>

@@ -26,10 +26,13 @@ def tiers():
     return [device.tier for device in probe.devices]
 
 
+def device(backend, tier=None):
+    return next(d for d in load_plugin(backend).probe.devices if tier in (None, d.tier))
+
+
 def kernels(backend, tier=None, threads=3, dtype="auto"):
-    plugin = load_plugin(backend)
-    device = next(d for d in plugin.probe.devices if tier in (None, d.tier))
-    return open_kernels(plugin, Setup(device=device, threads=threads, dtype=dtype))
+    setup = Setup(device=device(backend, tier), threads=threads, dtype=dtype)
+    return open_kernels(load_plugin(backend), setup)
 
 
 def batch_of(block_size, *parts):

@@ -69,7 +69,7 @@ def if_pooling(entry: Given, config: EngineConfig) -> Given:
     usual: Given = {"max_model_len": None, "kv_cache_memory": None, "speculative_method": "off"}
     if config.load_in_low_bit not in ("fp16", "bf16", "fp32"):
         usual["load_in_low_bit"] = "auto"
-    if config.kv_cache_dtype == "int8":
+    if config.kv_cache_dtype in ("int8", "rot_int8"):
         usual["kv_cache_dtype"] = "auto"
     return {name: entry.get(name, value) for name, value in usual.items()}
 

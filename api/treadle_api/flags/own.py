@@ -103,7 +103,7 @@ def _batching() -> list[Flag]:
         _flag("--max-model-len", context, type=values.context, metavar="N"),
         _flag(
             "--kv-cache-dtype",
-            "auto follows --dtype, or else is float16, or int16 for rotated, K and IQ weights",
+            "auto follows --dtype, or else is float16, or integers for rotated, K and IQ weights",
             metavar="TYPE",
         ),
         _flag("--kv-cache-memory", size, metavar="SIZE"),

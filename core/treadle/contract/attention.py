@@ -136,7 +136,8 @@ def moved_blocks(kernels: Kernels, cache_dtype: str) -> None:
 def block_bytes(kernels: Kernels, cache_dtype: str) -> None:
     spec = FilledCache(kernels, cache_dtype, _USUAL, [1]).spec
     values = 2 * spec.layers * spec.kv_heads * spec.head_size * kernels.cache.block_size
-    stated, least = kernels.cache.block_bytes(spec), values * getattr(torch, cache_dtype).itemsize
+    element: torch.dtype = getattr(torch, cache_dtype.removeprefix("rot_"))
+    stated, least = kernels.cache.block_bytes(spec), values * element.itemsize
     require(stated >= least, f"it states {stated} bytes for a block that holds {least}")
 
 

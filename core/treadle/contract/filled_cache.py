@@ -71,9 +71,9 @@ class FilledCache:
             return torch.cat([self._expect(span, window, layer, stored_as) for span in spans])
 
         wanted = expect("float16" if self.spec.dtype == "int16" else self.spec.dtype)
-        if self.spec.dtype in ("int8", "int16"):
+        if self.spec.dtype in ("int8", "int16", "rot_int8"):
             # How to quantize is the backend's affair, if it loses about as little as the reference
-            # does in int8, or for int16 in float16.
+            # does in int8, or for int16 in float16. rot_int8 rounds queries and weights as well.
             rounded, wanted = wanted, expect("float32")
             tolerance += 2 * float((rounded - wanted).abs().max())
         case = f"with {self._heads}, window {window}, in layer {layer}"
@@ -93,16 +93,21 @@ class FilledCache:
             for entries in (self.keys, self.values)
         )
         queries = gather(self.queries, [span]).double().view(-1, heads.queries, heads.size)
+        if stored_as == "rot_int8":
+            queries = _round(queries, stored_as)
         age = torch.arange(span.first, span.end)[:, None] - torch.arange(span.end)
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * self.scale
         if self.soft_cap:
             scores = self.soft_cap * (scores / self.soft_cap).tanh()
         scores = scores.masked_fill((age < 0) | (age >= (window or span.end)), -torch.inf)
-        return torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1), values).flatten(1)
+        weights = scores.softmax(dim=-1)
+        if stored_as == "rot_int8":
+            weights = _round(weights, stored_as, most=255)
+        return torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
 
 
-def _round(heads: Tensor, dtype: str) -> Tensor:
-    if dtype != "int8":
+def _round(heads: Tensor, dtype: str, most: int = 127) -> Tensor:
+    if not dtype.endswith("int8"):
         return heads.to(getattr(torch, dtype))
-    scales = heads.abs().amax(dim=-1, keepdim=True) / 127
+    scales = heads.abs().amax(dim=-1, keepdim=True) / most
     return (heads / scales).round() * scales

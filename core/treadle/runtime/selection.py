@@ -83,6 +83,8 @@ def rank_backends(
     takes_int16 = any(each.is_rotated or each.has_units for each in traits)
     if takes_int16 and config.kv_cache_dtype == config.dtype == "auto":
         cache_dtypes = ("int16", *cache_dtypes)
+        if "rot_int4" in formats:  # beside which its error is nothing
+            cache_dtypes = ("rot_int8", *cache_dtypes)
 
     later_ops = ops - BASIC_OPS
     offers.sort(key=lambda offer: (not later_ops <= declared_ops(offer[1]), -offer[1].score))

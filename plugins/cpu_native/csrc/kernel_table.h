@@ -73,6 +73,8 @@ struct CacheKernel {
   void (*attend)(const QueryRows&, int segment, float* partials);
   // Where it is not null, this first converts each query in place.
   void (*round_query)(const HeadLayout&, float* query);
+  // Where it is not null, this converts each result of padded_size floats in place.
+  void (*restore)(const HeadLayout&, float* result) = nullptr;
 };
 
 // The keys and values of one head of one sequence, for attention that has no cache.
@@ -92,7 +94,7 @@ struct BidirectionalKernel {
 
 // For a tier that does these better than the one that it builds on.
 struct IntegerCaches {
-  CacheKernel int8, int16;
+  CacheKernel int8, int16, rot_int8;
   BidirectionalKernel bidirectional;
 };
 

@@ -6,12 +6,15 @@ namespace treadle {
 
 HeadLayout head_layout(CacheType type, int head_size) {
   require(0 < head_size && head_size <= kMaxHeadSize, "the head size must be from 1 to 512");
-  const size_t element = type == CacheType::kFloat32 ? 4 : type == CacheType::kInt8 ? 1 : 2;
+  const bool is_rotated = type == CacheType::kRotInt8;
+  const bool has_bytes = type == CacheType::kInt8 || is_rotated;
+  const size_t element = type == CacheType::kFloat32 ? 4 : has_bytes ? 1 : 2;
   const int padded_size = divide_up(head_size, 32) * 32;
   const size_t half = padded_size * kBlockTokens * element;
-  const bool has_scales = type == CacheType::kInt8 || type == CacheType::kInt16;
+  const bool has_scales = has_bytes || type == CacheType::kInt16;
   const size_t scales = has_scales ? 2 * kBlockTokens * sizeof(float) : 0;
-  return {head_size, padded_size, half, 2 * half, 2 * half + scales};
+  const size_t end = 2 * half + scales;
+  return {head_size, padded_size, half, 2 * half, end, end + (is_rotated ? half : 0)};
 }
 
 KvCache::KvCache(CacheType type, int layers, int heads, int head_size, int blocks)
@@ -25,6 +28,12 @@ KvCache::KvCache(CacheType type, int layers, int heads, int head_size, int block
   require(heads <= kLongestSide / head_size, "the cache has too many heads");
   require(double(layers) * blocks * block_stride() < 0x1p62, "the cache is too large to address");
   data_ = allocate_pages(size_t(layers) * blocks * block_stride());
+}
+
+const CacheKernel& KvCache::kernel(const Runtime& runtime) const {
+  const CacheKernel& found = runtime.kernels.cache[int(type)];
+  require(found.write != nullptr, "this tier has no kernel for the cache's type");
+  return found;
 }
 
 void KvCache::write(Runtime& runtime, int layer, const Matrix& keys, const Matrix& values,
@@ -44,7 +53,7 @@ void KvCache::write(Runtime& runtime, int layer, const Matrix& keys, const Matri
   }
   const int runs = starts.size();
   starts.push_back(keys.rows);
-  const auto write_head = runtime.kernels.cache[int(type)].write;
+  const auto write_head = kernel(runtime).write;
   // A key counts for more than its floats, as they are scattered over lines that are not in cache.
   runtime.pool.run_light(runs * heads, 8 * int64_t{keys.rows} * keys.columns, [&](int task) {
     const int run = task / heads, index = task % heads, column = index * layout.head_size;

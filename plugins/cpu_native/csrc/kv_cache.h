@@ -23,6 +23,7 @@ class KvCache {
     return data_.get() + (size_t(layer) * blocks + block) * block_stride() + index * layout.bytes;
   }
 
+  const CacheKernel& kernel(const Runtime&) const;
   void write(Runtime&, int layer, const Matrix& keys, const Matrix& values, Indexes slots);
   void copy_block(int source, int target);
   // A block's layers, end to end.

@@ -32,18 +32,20 @@ struct ResultRows {
 // One head of one cache block holds keys as [head_size][32 tokens], then values as
 // [padded_size / 32][32 tokens][32]. Integers are multiplied in pairs, so their keys are
 // [head_size / 2][32 tokens][2] and their values [padded_size / 32][16 pairs of tokens][32][2].
-// A scale for each key and each value follows them.
+// A scale for each key and each value follows them. rot_int8 has fours in place of pairs, and then
+// the keys' second bytes.
 constexpr int kBlockTokens = 32;
 constexpr int kMaxHeadSize = 512;
 
-enum class CacheType { kFloat16, kBfloat16, kFloat32, kInt8, kInt16 };
-constexpr int kCacheTypes = 5;
+enum class CacheType { kFloat16, kBfloat16, kFloat32, kInt8, kInt16, kRotInt8 };
+constexpr int kCacheTypes = 6;
 
 struct HeadLayout {
   int head_size;
   int padded_size;
   size_t values_offset;
   size_t scales_offset;
+  size_t fine_offset;
   size_t bytes;
 };
 

@@ -27,6 +27,7 @@ class PagedAttention {
                  const Sequences& sequences, const Matrix& queries, const Matrix& out)
       : runtime_(runtime),
         cache_(cache),
+        kernel_(cache.kernel(runtime)),
         settings_(settings),
         sequences_(sequences),
         queries_(queries),
@@ -113,13 +114,12 @@ class PagedAttention {
     const Bundle& bundle = bundles_[task.bundle];
     alignas(kCacheLine) float scaled[kMostRows * kQueryStride];
     int positions[kMostRows], lasts[kMostRows];
-    const CacheKernel& kernel = runtime_.kernels.cache[int(cache_.type)];
     for (int r = 0; r < bundle.rows; r++) {
       const int row = bundle.first_row + r, token = token_of(bundle.sequence, row);
       const float* query = queries_.row(token) + column_of(bundle, row);
       const float scale = settings_.scale;
       for (int i = 0; i < size_; i++) scaled[r * kQueryStride + i] = query[i] * scale;
-      if (kernel.round_query) kernel.round_query(cache_.layout, scaled + r * kQueryStride);
+      if (kernel_.round_query) kernel_.round_query(cache_.layout, scaled + r * kQueryStride);
       positions[r] = sequences_.positions[token];
       lasts[r] = last_seen(token);
     }
@@ -134,7 +134,7 @@ class PagedAttention {
                          &sequences_.block_tables[bundle.sequence * sequences_.table_width],
                          lasts};
     const auto attend_to = [&](int segment, float* partials) {
-      kernel.attend(rows, bundle.first_segment + segment, partials);
+      kernel_.attend(rows, bundle.first_segment + segment, partials);
       return partials;
     };
     if (task.segment >= 0) {
@@ -163,6 +163,7 @@ class PagedAttention {
     for (int r = 0; r < bundle.rows; r++) {
       const int row = bundle.first_row + r;
       float* result = out_.row(token_of(bundle.sequence, row)) + column_of(bundle, row);
+      if (kernel_.restore) kernel_.restore(cache_.layout, totals + r * stride_);
       const float factor = 1 / totals[r * stride_ + padded + 1];
       for (int i = 0; i < size_; i++) result[i] = totals[r * stride_ + i] * factor;
     }
@@ -170,6 +171,7 @@ class PagedAttention {
 
   Runtime& runtime_;
   const KvCache& cache_;
+  const CacheKernel& kernel_;
   const AttentionSettings& settings_;
   const Sequences& sequences_;
   const Matrix& queries_;

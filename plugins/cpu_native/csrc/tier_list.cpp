@@ -24,6 +24,7 @@ namespace {
 [[maybe_unused]] Tier with_caches(Tier tier, const IntegerCaches& better) {
   tier.kernels.cache[int(CacheType::kInt8)] = better.int8;
   tier.kernels.cache[int(CacheType::kInt16)] = better.int16;
+  tier.kernels.cache[int(CacheType::kRotInt8)] = better.rot_int8;
   tier.kernels.bidirectional[true] = better.bidirectional;
   return tier;
 }

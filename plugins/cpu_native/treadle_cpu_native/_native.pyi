@@ -18,6 +18,7 @@ class CacheType(enum.Enum):
     float32 = 2
     int8 = 3
     int16 = 4
+    rot_int8 = 5
 
 class Function(enum.Enum):
     silu = 0

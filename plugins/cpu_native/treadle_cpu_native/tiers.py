@@ -44,11 +44,12 @@ def probe_tiers(tiers: Sequence[tuple[str, Set[str]]], features: Set[str]) -> Pr
 
 
 def _cache_dtypes(tier: str) -> tuple[str, ...]:
-    """int16 is only there to be fast, which takes an instruction that multiplies it in pairs."""
-    lacks_pairs = tier in ("neon", "portable")
-    return tuple(
-        name for name in _native.CacheType.__members__ if name != "int16" or not lacks_pairs
-    )
+    """int16 and rot_int8 are only there to be fast, which takes instructions of their own."""
+    offered = {
+        "int16": tier not in ("neon", "portable"),
+        "rot_int8": tier in ("amx", "avx512_bf16", "avx512", "avx_vnni"),
+    }
+    return tuple(name for name in _native.CacheType.__members__ if offered.get(name, True))
 
 
 def _explain(tier: str, missing: Set[str]) -> Unavailable:

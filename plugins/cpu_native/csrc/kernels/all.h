@@ -8,6 +8,7 @@
 #include "kernels/outliers.h"
 #include "kernels/quantized_matmul.h"
 #include "kernels/recurrent.h"
+#include "kernels/rotated_attention.h"
 #include "kernels/rotated_matmul.h"
 #include "kernels/rowwise.h"
 #include "kernels/unit_matmul.h"
@@ -17,7 +18,8 @@ namespace {
 
 template <class S>
 consteval IntegerCaches integer_caches() {
-  return {integer_cache<S, int8_t>(), integer_cache<S, int16_t>(), bidirectional_kernel<S, true>()};
+  return {integer_cache<S, int8_t>(), integer_cache<S, int16_t>(), rotated_cache<S>(),
+          bidirectional_kernel<S, true>()};
 }
 
 // Asks choose.operator()<Block>() for each format's matmul.

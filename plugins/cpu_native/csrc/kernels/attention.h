@@ -33,17 +33,19 @@ struct SegmentRows {
     return head_at(lesser(key + kSegmentKeys, rows.lasts[rows.count - 1] - origin));
   }
 
-  // Caps a row's scores, hides those that it cannot see, and returns the largest.
-  template <class S>
+  // Caps a row's scores, hides those that it cannot see, and returns the largest. With `Whole`, it
+  // also hides those that no row sees, so that loops over the row have a constant length.
+  template <class S, bool Whole = false>
   TREADLE_INLINE float mask(int r, float* row) const {
     const int first = first_seen(r), last = end_seen(r),
               padded = (end + S::kLanes - 1) & -S::kLanes;
     if (rows.soft_cap > 0) soft_cap<S>(row + begin, rows.soft_cap, padded - begin, row + begin);
     // Overwritten, not added to: the unwritten slots of a block may hold NaN.
-    for (int key = begin; key < lesser(first, padded); key++) row[key] = -kInfinity;
-    for (int key = greater(last, begin); key < padded; key++) row[key] = -kInfinity;
+    const int from = Whole ? 0 : begin, to = Whole ? kSegmentKeys : padded;
+    for (int key = from; key < lesser(first, to); key++) row[key] = -kInfinity;
+    for (int key = greater(last, from); key < to; key++) row[key] = -kInfinity;
     auto tops = S::splat(-__FLT_MAX__);
-    for (int key = begin; key < end; key += S::kLanes) {
+    for (int key = from; key < to; key += S::kLanes) {
       tops = greater(tops, load<typename S::Floats>(row + key));
     }
     return reduce(tops, greater);

@@ -96,7 +96,8 @@ void bind_cache(nb::module_& module) {
       .value("bfloat16", CacheType::kBfloat16)
       .value("float32", CacheType::kFloat32)
       .value("int8", CacheType::kInt8)
-      .value("int16", CacheType::kInt16);
+      .value("int16", CacheType::kInt16)
+      .value("rot_int8", CacheType::kRotInt8);
   module.def(
       "head_bytes",
       [](CacheType type, int head_size) { return head_layout(type, head_size).bytes; }, "type"_a,

@@ -41,6 +41,13 @@ struct Avx256 : Generic<8> {
     store(to, _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
   }
 
+  static TREADLE_INLINE void store_unsigned_bytes(uint8_t* to, const Ints (&values)[4]) {
+    const auto packed =
+        Ints(_mm256_packus_epi16(_mm256_packs_epi32(__m256i(values[0]), __m256i(values[1])),
+                                 _mm256_packs_epi32(__m256i(values[2]), __m256i(values[3]))));
+    store(to, __builtin_shufflevector(packed, packed, 0, 4, 1, 5, 2, 6, 3, 7));
+  }
+
   static TREADLE_INLINE Words look_up(const uint8_t (&table)[16], Words indexes) {
     const __m256i entries = _mm256_broadcastsi128_si256(load<__m128i>(table));
     return Words(_mm256_shuffle_epi8(entries, __m256i(indexes)));

@@ -47,6 +47,14 @@ struct Avx512 : Generic<16> {
     store(to + 16, _mm512_cvtsepi32_epi8(__m512i(values[1])));
   }
 
+  static TREADLE_INLINE void store_unsigned_bytes(uint8_t* to, const Ints (&values)[4]) {
+    const auto packed =
+        Ints(_mm512_packus_epi16(_mm512_packs_epi32(__m512i(values[0]), __m512i(values[1])),
+                                 _mm512_packs_epi32(__m512i(values[2]), __m512i(values[3]))));
+    store(to, __builtin_shufflevector(packed, packed, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7,
+                                      11, 15));
+  }
+
   static TREADLE_INLINE Words look_up(const uint8_t (&table)[16], Words indexes) {
     const __m512i entries = _mm512_broadcast_i32x4(load<__m128i>(table));
     return Words(_mm512_shuffle_epi8(entries, __m512i(indexes)));
