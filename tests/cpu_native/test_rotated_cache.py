@@ -69,7 +69,7 @@ def test_no_scores_error_passes_its_bound_however_large_the_heads(with_byte_dots
     queries, keys, _ = given = torch.randn(3, TOKENS, 128)
     queries[:, :8], keys[:, :8] = queries[:, :8] * loudness, 0
     keys[:, 8:16], queries[:, 8:16] = keys[:, 8:16] * loudness, 0
-    assert relative_error(attend(with_byte_dots, *given), *given) < 0.08
+    assert relative_error(attend(with_byte_dots, *given), *given) < 0.06
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 50])

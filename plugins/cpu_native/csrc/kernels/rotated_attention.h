@@ -11,7 +11,7 @@ namespace {
 // A key or a query has a second byte, which counts in this fraction of the first one's unit.
 constexpr float kFineSteps = 254;
 // The second bytes count in a score only if its error would otherwise have this standard deviation.
-constexpr float kMostScoreError = 0.08f;
+constexpr float kMostScoreError = 0.06f;
 // That deviation, for each unit of both scales and of the head size's root. A rotated head's codes
 // are about 48 in size, and each side's rounding has a variance of 1 / 12.
 constexpr float kErrorForScales = 20;
@@ -153,13 +153,10 @@ struct RotatedAttentionTile {
 
   template <auto Codes>
   TREADLE_INLINE void add_scores(Sums& sums, const char* keys, const char* ahead) const {
-    const RotatedQuery* first = &query(0);
     for (int i = 0, size = segment.rows.layout.padded_size; i < size; i += 4) {
       add_quads<true>(
-          sums,
-          [&](int r)
-              TREADLE_LAMBDA { return first->*Codes + r * kQueryStride * sizeof(float) + i; },
-          keys + i * kBlockTokens, ahead + i * kWidth);
+          sums, [&](int r) TREADLE_LAMBDA { return query(r).*Codes + i; }, keys + i * kBlockTokens,
+          ahead + i * kWidth);
     }
   }
 
