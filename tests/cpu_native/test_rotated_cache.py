@@ -29,9 +29,9 @@ def relative_error(got, *given):
     return float((got - exact).norm() / exact.norm())
 
 
-def in_steps(x, most):
+def in_steps(x, most, dither=0):
     scale = x.abs().amax(dim=1, keepdim=True).clamp(min=1e-300) / most
-    return (x / scale).round() * scale, scale
+    return (x / scale + dither).round() * scale, scale
 
 
 @pytest.mark.parametrize("size", [32, 128, 512])
@@ -44,7 +44,9 @@ def test_the_kernel_loses_only_what_the_documented_rounding_does(with_byte_dots,
     )
     hidden = torch.full((TOKENS, TOKENS), -torch.inf).triu(1)
     scaled = (queries @ keys.T * size**-0.5 + hidden).softmax(dim=1) * scales.T
-    weights = torch.cat([in_steps(part, 255)[0] for part in scaled.split(128, dim=1)], dim=1)
+    dither = (torch.arange(128) * 79 % 128 + 0.5) / 128 - 0.5
+    parts = scaled.split(128, dim=1)
+    weights = torch.cat([in_steps(x, 255, dither[: x.shape[1]])[0] for x in parts], dim=1)
     wanted = weights / scales.T @ values @ rotation
     # That rounding itself costs 0.01.
     assert (attend(with_byte_dots, *given) - wanted).norm() < 0.002 * wanted.norm()
@@ -72,6 +74,16 @@ def test_no_scores_error_passes_its_bound_however_large_the_heads(with_byte_dots
     assert relative_error(attend(with_byte_dots, *given), *given) < 0.06
 
 
+@pytest.mark.parametrize("lead", [0, 3, 5, 5.5, 6, 6.3, 7, 9, 14])
+@pytest.mark.parametrize("heavy", [[0], [3, 70], [0, 130]])
+def test_light_keys_keep_their_weight_beside_heavy_ones(with_byte_dots, heavy, lead):
+    """Every value is the same, so whatever the weights, that value is the result."""
+    queries, keys, values = torch.zeros(3, TOKENS, 64)
+    queries[:, 0], keys[heavy, 0], values[:] = 8, lead, torch.randn(64)
+    got = attend(with_byte_dots, queries, keys, values)
+    assert ((got @ values[0]) / values[0].square().sum() - 1).abs().max() < 0.01
+
+
 @pytest.mark.parametrize("chunk", [1, 7, 50])
 def test_a_loud_neighbour_does_not_change_a_quiet_score(with_byte_dots, chunk):
     """Some of each tile's scores take their second bytes, and others do not."""
@@ -91,3 +103,8 @@ def test_a_value_that_is_not_finite_spoils_just_the_rows_that_see_it(with_byte_d
 def test_a_tier_without_the_kernel_refuses_the_cache():
     with pytest.raises(ValueError, match="no kernel for the cache's type"):
         attend(backends.kernels("cpu_native", "portable"), *torch.randn(3, TOKENS, 64))
+
+
+def test_the_reference_says_what_a_backend_needs_to_offer_the_cache():
+    with pytest.raises(ValueError, match="own cache ops and attention"):
+        attend(backends.kernels("reference"), *torch.randn(3, TOKENS, 64))

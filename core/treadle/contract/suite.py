@@ -11,6 +11,7 @@ from treadle.backend import (
     Device,
     Experts,
     GroupAttention,
+    LookAheadAttention,
     Setup,
 )
 from treadle.config import EngineConfig
@@ -160,7 +161,7 @@ class _Target:
                 settings.append(("sym_int8", finest[1]))
             if case.op is AdaptedLinear and is_declared:
                 settings.append((formats[0], finest[1]))
-            if case.op is GroupAttention and is_declared:
+            if case.op in (GroupAttention, LookAheadAttention) and is_declared:
                 settings += [(finest[0], cache_dtype) for cache_dtype in cache_dtypes]
             for format, cache_dtype in dict.fromkeys(settings):
                 name = f"step: op {case.name} (format={format}, cache_dtype={cache_dtype})"

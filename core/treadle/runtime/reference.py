@@ -78,17 +78,27 @@ class Cache:
         return [tensor.narrow(1, number * _BLOCK_SIZE, _BLOCK_SIZE) for tensor in tensors]
 
 
+def _element_type(spec: CacheSpec) -> torch.dtype:
+    dtype = getattr(torch, spec.dtype, None)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(
+            f"the reference cache cannot hold {spec.dtype}: "
+            "a backend that offers it must have its own cache ops and attention"
+        )
+    return dtype
+
+
 class PagedCache:
     block_size = _BLOCK_SIZE
 
     def block_bytes(self, spec: CacheSpec) -> int:
-        dtype: torch.dtype = getattr(torch, spec.dtype)
+        dtype = _element_type(spec)
         head_bytes = spec.head_size * dtype.itemsize + (0 if dtype.is_floating_point else 4)
         return spec.layers * _BLOCK_SIZE * 2 * spec.kv_heads * head_bytes
 
     def allocate(self, spec: CacheSpec, blocks: int) -> Cache:
         heads = (spec.layers, blocks * _BLOCK_SIZE, 2, spec.kv_heads)
-        entries = torch.empty(*heads, spec.head_size, dtype=getattr(torch, spec.dtype))
+        entries = torch.empty(*heads, spec.head_size, dtype=_element_type(spec))
         return Cache(entries, None if entries.is_floating_point() else torch.empty(*heads, 1))
 
     def write(self, cache: Cache, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:

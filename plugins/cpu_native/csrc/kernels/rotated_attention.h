@@ -16,6 +16,19 @@ constexpr float kMostScoreError = 0.06f;
 // are about 48 in size, and each side's rounding has a variance of 1 / 12.
 constexpr float kErrorForScales = 20;
 
+// Beside one heavy key, many light ones would all round the same way. So each place in a segment
+// adds its own offset first. A stride near the golden ratio spreads them evenly over any run of
+// keys.
+struct alignas(kCacheLine) Dither {
+  float offsets[kSegmentKeys];
+  constexpr Dither() {
+    for (int key = 0; key < kSegmentKeys; key++) {
+      offsets[key] = (key * 79 % kSegmentKeys + 0.5f) / kSegmentKeys - 0.5f;
+    }
+  }
+};
+constexpr Dither kDither;
+
 // It takes the place of the query's floats.
 struct __attribute__((may_alias)) RotatedQuery {
   float scale;
@@ -230,8 +243,10 @@ struct RotatedAttentionTile {
       Ints codes[4];
       TREADLE_UNROLL
       for (int v = 0; v < 4; v++) {
-        const Floats weight = load<Floats>(scores[r] + key + v * kLanes);
-        codes[v] = Ints(S::fma(weight, S::splat(factor), S::splat(kRounder))) & 255;
+        const int at = key + v * kLanes;
+        const Floats weight = load<Floats>(scores[r] + at),
+                     offset = load<Floats>(kDither.offsets + at);
+        codes[v] = Ints(S::fma(weight, S::splat(factor), offset) + kRounder) & 255;
       }
       S::store_unsigned_bytes(weights[r] + key, codes);
     }
