@@ -156,10 +156,12 @@ def test_two_tabs_follow_each_other_and_keep_both_sides_of_a_clash(page, server,
 
 def test_a_full_storage_is_reported_and_the_save_is_tried_again(page, server):
     limit = page.context.new_cdp_session(page)
-    limit.send("Storage.overrideQuotaForOrigin", {"origin": server.url, "quotaSize": 50_000})
+    quota = 300_000  # an empty database takes 74 kB in some versions of Chromium
+    limit.send("Storage.overrideQuotaForOrigin", {"origin": server.url, "quotaSize": quota})
     exchange(page, server, "small", "A")
+    wait_until_stored(page, "A")
     button(page, "New chat").click()
-    noise = random.Random(0).randbytes(50_000).hex()
+    noise = random.Random(0).randbytes(quota).hex()
     event = {"choices": [{"delta": {"reasoning": noise, "content": "B"}}]}
     body = f"data: {json.dumps(event)}\n\ndata: [DONE]\n\n"
     page.route("**/completions", lambda route: route.fulfill(body=body))
