@@ -79,8 +79,7 @@ class Linear {
 
   // The task that finishes a panel's last piece joins them all, which saves a fork-join.
   void multiply_in_pieces() const {
-    struct alignas(kCacheLine) Count : std::atomic<int> {};
-    std::vector<Count> finished(weight_.panels());
+    std::vector<TaskCount> finished(weight_.panels());
     weight_.memory().for_each_piece(runtime_.pool, pieces_, [&](int piece, int panel) {
       float* sums = piece_sums_ + panel * floats_of_pieces();
       prepared_.multiply_piece(weight_, panel, piece, pieces_, x_.rows, sums);

@@ -42,7 +42,7 @@ class PagedAttention {
     make_tasks();
     // The task that finishes a split bundle's last segment merges them all, which saves a
     // fork-join.
-    std::vector<std::atomic<int>> finished(bundles_.size());
+    std::vector<TaskCount> finished(bundles_.size());
     runtime_.pool.run(tasks_.size(), [&](int index) {
       const Task& task = tasks_[index];
       const Bundle& bundle = bundles_[task.bundle];

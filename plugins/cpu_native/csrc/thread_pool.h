@@ -12,6 +12,11 @@
 
 namespace treadle {
 
+constexpr int kApart = 128;  // some CPUs fetch cache lines in pairs
+
+// A count that tasks add to, kept apart so that neighbours do not contend.
+struct alignas(kApart) TaskCount : std::atomic<int> {};
+
 // Each thread starts on its own run of tasks, which keeps its reads sequential, and then steals
 // from the ends of a few others'. A job ends when its tasks do, so it does not wait for a thread
 // that is slow, descheduled or still asleep.
@@ -90,7 +95,6 @@ class ThreadPool {
 
  private:
   using Call = void (*)(const void* job, int part, int index);
-  static constexpr int kApart = 128;  // some CPUs fetch cache lines in pairs
 
   // No counter is common to all the threads, as they would have to queue for it.
   struct alignas(kApart) Share {
