@@ -154,10 +154,8 @@ bool ThreadPool::drain(int node, int member, bool from_front) {
   int done = 0;
   for (Range taken; (taken = share.take(from_front)).size > 0; done += taken.size) {
     const Range own = share_of(node, count_);
-    int part = taken.begin / own.size, index = taken.begin % own.size;
-    for (int left = taken.size; left > 0; left--) {
-      call_(job_, part, own.begin + index);
-      if (++index == own.size) part++, index = 0;
+    for (int task = taken.begin; task < taken.begin + taken.size; task++) {
+      call_(job_, task / own.size, own.begin + task % own.size);
     }
   }
   if (done > 0) share.unfinished.fetch_sub(done, std::memory_order_release);
