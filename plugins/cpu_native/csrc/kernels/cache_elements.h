@@ -22,6 +22,17 @@ TREADLE_INLINE void pad_head(const HeadLayout& layout, const float* x, float* pa
   __builtin_memcpy(padded, x, layout.head_size * sizeof(float));
 }
 
+// Stores one token's value among those of the `Together` tokens that are multiplied at once.
+template <int Together, class Code>
+TREADLE_INLINE void interleave_value(const HeadLayout& layout, char* head, int offset,
+                                     const Code* codes) {
+  auto* values = reinterpret_cast<Code*>(head + layout.values_offset) +
+                 offset / Together * Together * 32 + offset % Together;
+  for (int i = 0; i < layout.padded_size; i += 32, values += 32 * kBlockTokens) {
+    for (int column = 0; column < 32; column++) values[Together * column] = codes[i + column];
+  }
+}
+
 // Converts one head, padded with zeros.
 template <class S, class Element>
 void encode_head(const HeadLayout& layout, const float* x, Element* out) {

@@ -55,11 +55,7 @@ void write_integers(const HeadLayout& shared_layout, char* head, int offset, con
     __builtin_memcpy(keys + i * kBlockTokens, codes + i, 2 * sizeof(Code));
   }
   scales[kBlockTokens] = encode_integers<S>(layout, value, false, codes);
-  auto* values =
-      reinterpret_cast<Code*>(head + layout.values_offset) + offset / 2 * 64 + offset % 2;
-  for (int i = 0; i < layout.padded_size; i += 32, values += 32 * kBlockTokens) {
-    for (int column = 0; column < 32; column++) values[2 * column] = codes[i + column];
-  }
+  interleave_value<2>(layout, head, offset, codes);
 }
 
 template <class S, class Code, int Rows>

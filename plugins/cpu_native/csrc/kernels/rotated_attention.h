@@ -100,10 +100,7 @@ void write_rotated(const HeadLayout& shared_layout, char* head, int offset, cons
     store(quad + layout.fine_offset, load<uint32_t>(fine_codes + i) ^ 0x80808080);
   }
   scales[kBlockTokens] = encode_rotated<S>(layout, value, codes, fine_codes);
-  char* values = head + layout.values_offset + offset / 4 * 128 + offset % 4;
-  for (int i = 0; i < layout.padded_size; i += 32, values += 32 * kBlockTokens) {
-    for (int column = 0; column < 32; column++) values[4 * column] = codes[i + column];
-  }
+  interleave_value<4>(layout, head, offset, codes);
 }
 
 // exp(x) for -60 <= x <= 0, to one part in 10,000. A weight is then rounded to a byte.
