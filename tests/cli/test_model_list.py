@@ -96,8 +96,9 @@ def test_times_of_idleness(read):
             read("a", f"idle-unload: '{text}'")
 
 
-def test_an_embedder_takes_a_chat_models_settings_only_from_its_own_entry(read):
-    flags = "--kv-cache-memory 8G --load-in-low-bit sym_int4 --kv-cache-dtype int8"
+@pytest.mark.parametrize("cache", ["int8", "rot_int8"])
+def test_an_embedder_takes_a_chat_models_settings_only_from_its_own_entry(read, cache):
+    flags = f"--kv-cache-memory 8G --load-in-low-bit sym_int4 --kv-cache-dtype {cache}"
     own, usual = (replace(c, **s.if_pooling) for c, s, _ in read(flags, LIST))
     assert (own.max_model_len, usual.max_model_len, usual.kv_cache_memory) == (200, None, None)
     assert usual.load_in_low_bit == usual.kv_cache_dtype == "auto"
