@@ -85,7 +85,9 @@ def test_the_copy_buttons_fill_the_clipboard(server, visit, host):
     assert page.evaluate("isSecureContext") == (host != PLAIN_HOST)
     exchange(page, server, "a *b*", reply)
     for name, text in {"message": "a *b*", "reply": reply, "code": "a = '<b>'\nb = 2"}.items():
+        page.locator("#toast").evaluate("toast => toast.replaceChildren()")
         button(page, f"Copy {name}").click()
+        expect(page.locator("#toast")).to_have_text("Copied")  # the clipboard fills after the click
         page.fill("#message", "")
         page.press("#message", "Control+V")
         expect(page.locator("#message")).to_have_value(text)
