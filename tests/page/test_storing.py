@@ -61,6 +61,16 @@ STORED = """async () => {
     const { list, read } = await import("/static/database.js");
     return Promise.all((await list()).map(({ id }) => read(id)));
 }"""
+# As a slow disk does, this keeps every save waiting, until `isStalled` is cleared.
+STALL = """() => new Promise((done) => {
+    window.isStalled = true;
+    indexedDB.open("treadle").onsuccess = ({ target: { result } }) => {
+        const store = result.transaction("conversations", "readwrite").objectStore("conversations");
+        const spin = () => { if (isStalled) store.count().onsuccess = spin; };
+        done(spin());
+    };
+})"""
+WOULD_ASK_BEFORE_LEAVING = """!dispatchEvent(new Event("beforeunload", {cancelable: true}))"""
 
 
 def wait_until_stored(page, *answers):
@@ -117,6 +127,25 @@ def test_a_reply_goes_on_while_another_conversation_is_open(page, server):
     expect_texts(page, "one", "So far and on")
 
 
+def test_a_reply_is_shown_as_finished_only_once_it_is_stored(page, server):
+    say(page, "one")
+    speak(page, server, "So far", end=False)
+    wait_until_stored(page, "So far")
+    page.evaluate(STALL)
+    speak(page, server, " and on", end=False, finish_reason="length")
+    expect(button(page, "Send")).to_be_enabled()  # slow storage does not hold up the chat
+    expect_texts(page, "one", "So far and on")
+    assert page.inner_text("footer") == "…"
+    assert page.evaluate(WOULD_ASK_BEFORE_LEAVING)
+
+    page.evaluate("isStalled = false")
+    wait_for_reply(page)
+    assert not page.evaluate(WOULD_ASK_BEFORE_LEAVING)
+    page.reload()
+    expect_texts(page, "one", "So far and on")
+    expect(page.locator("footer")).to_contain_text("Cut off at the length limit")
+
+
 def test_version_1_opens_and_a_later_version_is_left_alone(page, server):
     page.evaluate(STORE, [1, VERSION_1])
     page.goto(f"{server.url}/#old")
@@ -134,7 +163,6 @@ def test_version_1_opens_and_a_later_version_is_left_alone(page, server):
 
 def test_two_tabs_follow_each_other_and_keep_both_sides_of_a_clash(page, server, visit):
     exchange(page, server, "one", "A")
-    wait_until(lambda: "stop" in str(page.evaluate(STORED)), 30)  # the last save, not one midway
     other = visit(page.url, page.context)
     exchange(other, server, "two", "B")
     expect_texts(page, "one", "A", "two", "B")

@@ -119,6 +119,7 @@ page.forget.addEventListener("click", () => {
   show(new Conversation());
 });
 conversationEvents.addEventListener("changed", () => {
+  transcript.update();
   showControls();
   showConversations(current.id);
 });

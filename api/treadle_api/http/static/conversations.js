@@ -29,6 +29,7 @@ export class Conversation {
   updated = 0;
   turns = [];
   running = null; // the AbortController of a reply on its way
+  pendingSaves = 0;
   saveError = null;
   isDeleted = false;
 
@@ -72,7 +73,7 @@ export async function listConversations() {
 }
 
 export function hasUnsaved() {
-  return [...held].some(({ saveError }) => saveError);
+  return [...held].some((each) => each.saveError || (each.pendingSaves && !each.running));
 }
 
 // Empty if all is well.
@@ -96,13 +97,14 @@ function inTurn(work) {
 export function save(conversation) {
   if (conversation.isDeleted) return;
   conversation.updated = Date.now();
+  conversation.pendingSaves += 1;
   hold(conversation);
   inTurn(async () => {
     if (conversation.isDeleted) return;
-    const isFinal = !conversation.running;
     conversation.saveError = await write(conversation).catch((error) => error ?? new Error());
+    conversation.pendingSaves -= 1;
     const isSettled = !conversation.saveError || !conversation.turns.length;
-    if (isFinal && isSettled && !conversation.running) held.delete(conversation);
+    if (isSettled && !conversation.pendingSaves && !conversation.running) held.delete(conversation);
   });
 }
 

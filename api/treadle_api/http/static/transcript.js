@@ -38,13 +38,13 @@ export class Transcript {
     clearTimeout(this.#timer);
     this.#timer = 0;
     const began = performance.now();
-    const { turns, running } = this.#conversation;
+    const { turns, running, pendingSaves } = this.#conversation;
     const isBusy = Boolean(running);
     const shouldFollow = (isBusy && !this.#wasBusy) || isReaderAtTheEnd();
     for (const view of this.#views.splice(turns.length)) view.node.remove();
     turns.forEach((turn, index) => {
       this.#views[index] ??= this.#addView(index);
-      this.#views[index].show(turn, turns.length - index - 1, isBusy);
+      this.#views[index].show(turn, turns.length - index - 1, isBusy, pendingSaves > 0);
     });
     page.log.ariaBusy = String((this.#wasBusy = isBusy));
     if (shouldFollow) scrollToEnd();

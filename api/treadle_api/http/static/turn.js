@@ -41,10 +41,13 @@ export class TurnView {
   }
 
   // `later` is how many turns follow, and `isBusy` whether the conversation awaits a reply.
-  show(turn, later, isBusy) {
+  show(turn, later, isBusy, isSaving) {
     if (turn.question !== this.#turn?.question) this.#showQuestion(turn.question);
     this.#turn = turn;
     this.#showReply(turn.reply, isBusy && !later);
+    // A reply looks finished only once a reload would bring all of it back.
+    const isOpen = (isBusy || isSaving) && !later;
+    setText(this.#part("footer"), isOpen ? "…" : figuresOf(turn.reply));
     this.#part(".edit").disabled = this.#part(".editor .primary").disabled = isBusy;
     this.#part(".regenerate").hidden = isBusy || later > 0;
     const replaced = later ? `the ${2 * later + 1} messages below` : "the reply";
@@ -69,7 +72,6 @@ export class TurnView {
     if (reply.text !== this.#drawnText) patch(this.#part(".answer"), renderMarkdown(reply.text));
     this.#drawnText = reply.text;
     this.#part(".copy-reply").hidden = isRunning;
-    setText(this.#part("footer"), isRunning ? "…" : figuresOf(reply));
   }
 
   #edit(text) {
