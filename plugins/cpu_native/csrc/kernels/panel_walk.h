@@ -45,6 +45,8 @@ struct Prefetcher {
   }
 };
 
+constexpr int kWholePanel = __INT_MAX__;  // as the size of a chunk
+
 // Calls body(blocks, first_block, count, prefetcher) for each chunk. The body makes about `passes`
 // passes over the chunk, and steps the prefetcher once for each group of each pass.
 template <int ChunkBlocks, class Block, class Body>

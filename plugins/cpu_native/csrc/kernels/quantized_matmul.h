@@ -90,6 +90,15 @@ void multiply_quantized(const Panel& panel, const void* prepared, int tokens, fl
   const int passes = (tokens * (kPanelRows / S::kLanes) + S::kIntSums - 1) / S::kIntSums;
   const int groups = panel.blocks * Block::kGroups;
   __builtin_memset(out, 0, tokens * kPanelRows * sizeof(float));
+  if constexpr (!HasPatterns<Stored>) {
+    // One token reads no weight twice, so chunks would only add calls.
+    if (tokens == 1 && passes == 1) {
+      return for_each_chunk<kWholePanel, Block>(
+          panel, 1, [&](const Block* blocks, int, int count, Prefetcher& ahead) TREADLE_LAMBDA {
+            Tile::run(blocks, count, static_cast<const GroupFor<Block>*>(prepared), 1, out, ahead);
+          });
+    }
+  }
   for_each_expanded_chunk<S, kChunk, Stored>(
       panel, passes,
       [&](const Block* chunk, int first, int count, Prefetcher& prefetcher) TREADLE_LAMBDA {
